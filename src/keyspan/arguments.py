@@ -1,0 +1,117 @@
+"""Reading lengths, ids and offsets in every form that users write them."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyspan.limits import check_shape
+from keyspan.packing import untraced
+from keyspan.spans import Array
+
+Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
+
+CPU = torch.device("cpu")
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+
+def device_of(value: object) -> torch.device:
+    return value.device if isinstance(value, Tensor) else CPU
+
+
+def _plain(value: Any) -> Any:
+    """Nested lists with the tensors in them, which may be on any device, as lists too."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | Tensor):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """`value` as a tensor of bools or real numbers. It may share memory with `value`."""
+    if isinstance(value, Tensor):
+        return value
+    if torch.compiler.is_compiling():
+        return torch.as_tensor(value, device="cpu")
+    try:
+        array = np.asarray(_plain(value))
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged. Give all of its rows one length.") from error
+    if array.dtype == object and all(isinstance(item, int) for item in array.flat):
+        raise ValueError(f"{name} holds a number that does not fit in 64 bits. Use smaller ones.")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, got {value!r:.60}. Pass integers.")
+    # PyTorch takes neither read-only memory, negative strides nor a foreign byte order.
+    native = np.dtype(f"{array.dtype.kind}{min(array.dtype.itemsize, 8)}")
+    return torch.from_numpy(array.astype(native)).view(array.shape)
+
+
+@untraced(lambda values, *_: torch.empty(values.shape, dtype=torch.int64, device="cpu"))
+def _whole_numbers(values: Tensor, name: str, low: int, high: int) -> Tensor:
+    fractional = values.is_floating_point()
+    array = (values.double() if fractional else values).numpy(force=True)
+    if fractional and not (whole := np.isfinite(array) & (array == np.floor(array))).all():
+        raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
+    for extreme in (int(array.min()), int(array.max())) if array.size else ():
+        if not low <= extreme <= high:
+            raise ValueError(f"{name} holds {extreme}. Pass values in the range {low}..{high}.")
+    return torch.from_numpy(array.astype(np.int64, order="C"))
+
+
+def integers(name: str, value: Ints, low: int = _LOWEST, high: int = _HIGHEST) -> Tensor:
+    """A copy of `value` as int64 on the CPU, each of its numbers in `low..high`."""
+    values = as_tensor(name, value)
+    if values.dtype == torch.bool or values.is_complex():
+        raise TypeError(
+            f"{name} is {values.dtype}: it must hold integers. "
+            "For a bool mask use ks.padding or Mask.from_dense."
+        )
+    return _whole_numbers(values, name, low, high)
+
+
+def integer(name: str, value: Any, low: int = 0) -> int:
+    """One whole number that is at least `low`."""
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        values = integers(name, value)
+        if values.ndim:
+            raise TypeError(f"{name} has shape {tuple(values.shape)}. Pass one integer.")
+        value = int(values)
+    if value < low:
+        raise ValueError(f"{name} is {value}. Pass {low} or more.")
+    return value
+
+
+def sizes(q_len: int | None, kv_len: int | None) -> tuple[int, int]:
+    """`q_len` and `kv_len`, of which one that is `None` equals the other."""
+    if q_len is None and kv_len is None:
+        raise TypeError("q_len and kv_len are both None. Pass at least one of them.")
+    q_len = integer("kv_len", kv_len) if q_len is None else integer("q_len", q_len)
+    kv_len = q_len if kv_len is None else integer("kv_len", kv_len)
+    check_shape((1, 1, q_len, kv_len))
+    return q_len, kv_len
+
+
+def by_sequence(name: str, values: Tensor) -> Tensor:
+    """Check that `values` is `(batch, length)`. A vector is one sequence."""
+    if values.ndim not in (1, 2):
+        raise ValueError(f"{name} has shape {tuple(values.shape)}. Pass it as (batch, length).")
+    return values if values.ndim == 2 else values[None]
+
+
+def one_per_sequence(name: str, values: Tensor) -> Tensor:
+    """A number or a `(batch,)` vector, as `(batch, 1, 1, 1)`."""
+    if values.ndim > 1:
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}. Pass one number, or one per sequence."
+        )
+    return values.view(values.numel(), 1, 1, 1)
+
+
+def positions(q_len: int, kv_len: int, offset: Ints | None = None) -> Tensor:
+    """Where each query sits among the keys, as `(batch, 1, q_len, 1)`."""
+    if offset is None:
+        return torch.arange(kv_len - q_len, kv_len, device="cpu").view(1, 1, q_len, 1)
+    offsets = one_per_sequence("offset", integers("offset", offset, -(2**60), 2**60))
+    check_shape((len(offsets), 1, q_len, kv_len))
+    return torch.arange(q_len, device="cpu").view(q_len, 1) + offsets
