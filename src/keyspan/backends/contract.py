@@ -1,0 +1,70 @@
+"""What `ops` hands to a back end.
+
+The `cpu`, `triton` and `portable` modules each define
+
+    forward(problem: Problem, result: Result) -> None
+    backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gradients) -> None
+
+and fill in tensors that `ops` has allocated. No axis is empty, any tensor of `q`'s rank may have
+any strides, and per-row tensors are contiguous `(batch, heads, q_len)` in `sum_dtype`.
+
+With `s` a row's visible scores, `e = exp(s - peak)` and `keep` dropout's factors (0 or rescaled):
+
+    total = sum(e)                        inverse = 1 / (total + exp(sink - peak))
+    out = inverse * (e * keep) @ v        delta = upstream.out · out
+    slope = e * (inverse * (keep * upstream.out @ vᵀ - delta) + upstream.total)
+
+`slope` is the gradient of the scores, and so of the bias. A row's softmax is saved as `peak` and
+`total`, not as their log-sum-exp, in which a large peak would swallow the total.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from keyspan import spans
+from keyspan.spans import Spans
+
+
+class Problem(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Spans | Tensor  # or 4-D bool. Only batch and heads may be 1; other strides may be 0
+    bias: Tensor | None  # 4-D, any axis 1; in q's dtype or float32. -inf hides
+    sinks: Tensor | None  # (heads,), contiguous, in sum_dtype
+    seed: Tensor | None  # dropout's, an int64 scalar on q's device
+    scale: float
+    softcap: float  # 0 is none
+    dropout: float
+
+
+class Result(NamedTuple):
+    out: Tensor
+    peak: Tensor  # the greatest visible score, and the lowest finite number if there is none
+    total: Tensor  # without the sink, so 0 where the row sees nothing
+
+
+class Upstream(NamedTuple):
+    out: Tensor  # the gradient of `out`
+    total: Tensor | None  # the gradient of `total`
+    inverse: Tensor  # 0 where the row sees nothing
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None  # zeros to add to: contiguous, in sum_dtype, of bias's shape, with all keys
+    delta: Tensor  # may be left unset where the row sees nothing
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which products of `dtype` are summed."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def dense(mask: Spans | Tensor, device: torch.device) -> Tensor:
+    """A mask as a bool tensor."""
+    return (torch.from_numpy(spans.to_dense(mask)) if isinstance(mask, Spans) else mask).to(device)

@@ -1,0 +1,1 @@
+"""Numba kernels for float32, bfloat16 and float16. Attention enters through `calls`."""

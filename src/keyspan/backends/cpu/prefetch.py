@@ -1,0 +1,63 @@
+"""A list of memory that will be needed soon, which products fetch while they multiply.
+
+Short sequences would otherwise take turns at waiting for memory and at computing. The list is a
+stack in scratch: its height, then (address, step, cache lines) for each wish.
+"""
+
+from llvmlite import ir
+from numba import types
+
+from keyspan.backends.cpu.codegen import I8, I32, I64, Builder, Value, call, primitive, shared
+from keyspan.backends.cpu.matrix import MATRIX, Matrix
+from keyspan.backends.cpu.simd import emit_load, emit_store, i64, read_int, write_int
+from keyspan.jit import inner
+
+_CACHE_LINE, _WISH, _MOST = 64, 24, 160
+WISHES_BYTES = 4096
+
+
+def emit_prefetch(b: Builder, at: Value) -> None:
+    pointer = b.inttoptr(at, I8.as_pointer())
+    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+prefetch = primitive(types.void(i64))(emit_prefetch)
+
+
+@inner
+def forget(wishes: int) -> None:
+    """Leave only the bottom wish: for the list itself, for ever."""
+    write_int(wishes, 0)
+    write_int(wishes + 8, wishes)
+    write_int(wishes + 16, 0)
+    write_int(wishes + 24, 2**62)
+
+
+@shared(i64, MATRIX, i64, i64)
+def wish(wishes: int, m: Matrix, rows: int, columns: int) -> None:
+    """Ask for a matrix, ahead of all earlier wishes."""
+    width, height = columns * m.step, read_int(wishes)
+    if rows <= 0 or m.step > 4:
+        return
+    runs, step, lines = (width + _CACHE_LINE - 1) // _CACHE_LINE, m.row, rows
+    if m.row <= width:
+        runs, step, lines = 1, _CACHE_LINE, ((rows - 1) * m.row + width) // _CACHE_LINE
+    for run in range(min(runs, _MOST - height)):
+        height += 1
+        at = wishes + height * _WISH
+        write_int(at + 8, m.at + (runs - 1 - run) * _CACHE_LINE)
+        write_int(at + 16, step)
+        write_int(at + 24, lines)
+    write_int(wishes, height)
+
+
+def emit_grant(b: Builder, wishes: Value, lines: Value) -> tuple[Value, Value]:
+    """The address and step of the next `lines` cache lines to fetch."""
+    height = emit_load(b, wishes, I64)
+    top = b.add(wishes, b.mul(height, I64(_WISH)))
+    fields = [b.add(top, I64(offset)) for offset in (8, 16, 24)]
+    address, step, left = (emit_load(b, field, I64) for field in fields)
+    emit_store(b, fields[0], b.add(address, b.mul(lines, step)))
+    emit_store(b, fields[2], b.sub(left, lines))
+    emit_store(b, wishes, b.sub(height, b.zext(b.icmp_signed("<=", left, lines), I64)))
+    return address, step

@@ -1,0 +1,1 @@
+"""The public operations. They check their arguments and choose a back end."""

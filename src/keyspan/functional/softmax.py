@@ -1,0 +1,92 @@
+"""The textbook's steps, on a matrix of scores that the caller has computed."""
+
+import torch
+from torch import Tensor
+
+from keyspan.arguments import Ints, as_tensor, integer
+from keyspan.backends import reference
+from keyspan.backends.contract import sum_dtype
+from keyspan.builders import valid_lengths
+from keyspan.functional import checks
+from keyspan.functional.choice import runs_on_cpu_kernels
+from keyspan.mask import Mask
+from keyspan.ops import softmax as operator
+
+
+def masked_softmax(
+    scores: Tensor, mask: Mask | Tensor | None = None, *, lengths: Ints | None = None
+) -> Tensor:
+    """The softmax of each row over its visible keys. A row that sees nothing gives zeros.
+
+    Args:
+        scores: `(rows, keys)`, `(batch, q, keys)` or `(batch, heads, q, keys)`.
+        mask: A `Mask`, or a bool tensor with as many axes as `scores`.
+        lengths: Valid lengths: `(rows,)` for 2-D scores, else `(batch,)` or `(batch, q)`.
+
+    >>> masked_softmax(torch.zeros(3, 4), lengths=[2, 4, 0])
+    tensor([[0.5000, 0.5000, 0.0000, 0.0000],
+            [0.2500, 0.2500, 0.2500, 0.2500],
+            [0.0000, 0.0000, 0.0000, 0.0000]])
+    """
+    checks.check_floats("scores", scores)
+    rows, visible = _read(scores, mask, lengths)
+    if runs_on_cpu_kernels(scores):
+        weights = operator.masked_softmax(rows, checks.read_mask(visible, rows.shape))
+    else:
+        weights = reference.softmax(rows.to(sum_dtype(rows.dtype)), checks.dense(visible, rows))[0]
+    return weights.to(scores.dtype).view(scores.shape)
+
+
+def masked_fill(
+    scores: Tensor,
+    mask: Mask | Tensor | None = None,
+    *,
+    value: float,
+    lengths: Ints | None = None,
+) -> Tensor:
+    """A copy of `scores` with `value`, rounded to their dtype, in the hidden cells.
+
+    The other arguments are those of `masked_softmax`.
+
+    >>> masked_fill(torch.ones(2, 3), value=-9, lengths=[1, 2])
+    tensor([[ 1., -9., -9.],
+            [ 1.,  1., -9.]])
+    """
+    if not isinstance(scores, Tensor):
+        raise TypeError(f"scores is a {type(scores).__name__}. Pass a tensor.")
+    rows, visible = _read(scores, mask, lengths)
+    if scores.is_floating_point():
+        fill = torch.as_tensor(value, dtype=torch.float64, device="cpu").to(scores.dtype)
+    else:
+        fill = torch.tensor(integer("value", value, -(2**63)), dtype=scores.dtype, device="cpu")
+    if fill.ndim:
+        raise ValueError(f"value has shape {tuple(fill.shape)}. Pass one number.")
+    return torch.where(checks.dense(visible, rows), rows, fill).reshape(scores.shape)
+
+
+def _read(
+    scores: Tensor, mask: Mask | Tensor | None, lengths: Ints | None
+) -> tuple[Tensor, Mask | Tensor | None]:
+    """The scores with four axes, and one mask for them."""
+    if scores.ndim not in (2, 3, 4):
+        raise ValueError(
+            f"scores is {tuple(scores.shape)}. "
+            "Pass (rows, keys), (batch, q, keys) or (batch, heads, q, keys)."
+        )
+    rows = checks.four_axes(scores)
+    cells = checks.read_mask(mask, rows.shape, scores.ndim)
+    visible = mask if isinstance(mask, Mask) else cells
+    if lengths is None:
+        return rows, visible
+    batch, _, q_len, kv_len = rows.shape
+    lengths = as_tensor("lengths", lengths)
+    forms = [(q_len,)] if scores.ndim == 2 else [(batch,), (batch, q_len)]
+    if lengths.ndim and tuple(lengths.shape) not in forms:
+        raise ValueError(
+            f"lengths is {tuple(lengths.shape)} but scores is {tuple(scores.shape)}. "
+            f"Pass lengths of shape {' or '.join(map(str, forms))}."
+        )
+    valid = valid_lengths(lengths[None] if scores.ndim == 2 else lengths, q_len, kv_len)
+    if isinstance(visible, Tensor):
+        return rows, visible & valid.to(visible.device).to_dense()
+    return rows, valid if visible is None else valid & visible

@@ -1,0 +1,1 @@
+"""PyTorch registration: custom operators, their fake tensors, autograd and autocast."""
