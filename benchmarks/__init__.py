@@ -1,0 +1,1 @@
+"""Benchmarks beside the fastest peers. docs/benchmarks.md gives the method and the figures."""
