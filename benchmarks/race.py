@@ -3,11 +3,12 @@
 import time
 from statistics import geometric_mean
 
-import cpuinfo
 import torch
 
 
 def processor():
+    import cpuinfo  # here, so that the GPU benchmark runs with nothing installed
+
     info = cpuinfo.get_cpu_info()
     name = f"{info['brand_raw']} (family {info.get('family')}, model {info.get('model')})"
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
