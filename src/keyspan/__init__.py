@@ -3,6 +3,7 @@
 from keyspan import process as process
 from keyspan.builders import causal, documents, full, padding, prefix_lm, valid_lengths, window
 from keyspan.functional.attention import attention, attention_weights, merge_attention
+from keyspan.functional.sdpa import scaled_dot_product_attention
 from keyspan.functional.softmax import masked_fill, masked_softmax
 from keyspan.mask import Mask
 
@@ -18,6 +19,7 @@ __all__ = [
     "merge_attention",
     "padding",
     "prefix_lm",
+    "scaled_dot_product_attention",
     "valid_lengths",
     "window",
 ]

@@ -70,7 +70,7 @@ def four_axes(x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x[:, None] if x.ndim == 3 else x[None, None]
 
 
-def _broadcasts(x: Tensor, shape: Sequence[int]) -> bool:
+def broadcasts(x: Tensor, shape: Sequence[int]) -> bool:
     return all(size == 1 or size == full for size, full in zip(x.shape, shape, strict=True))
 
 
@@ -96,7 +96,7 @@ def read_mask(mask: Any, shape: Sequence[int], ndim: int = 4) -> Tensor | None:
     if cells.ndim != ndim:
         raise ValueError(f"mask is {tuple(cells.shape)}: {_rank_advice(cells.ndim, ndim)}")
     cells = four_axes(cells)
-    if not _broadcasts(cells, shape):
+    if not broadcasts(cells, shape):
         raise ValueError(
             f"mask is {tuple(cells.shape)} but the scores are {tuple(shape)}, as (batch, heads, "
             "q_len, kv_len). Make each of its axes equal to theirs, or 1."
@@ -132,7 +132,7 @@ def read_bias(bias: Any, q: Tensor, shape: Shape) -> Tensor | None:
     if isinstance(bias, Mask) or (isinstance(bias, Tensor) and bias.dtype == torch.bool):
         raise TypeError("bias is bool, but a bias is added to the scores. Pass it as mask=.")
     bias = _added_to_scores("bias", bias, q)
-    if bias.ndim != 4 or not _broadcasts(bias, shape):
+    if bias.ndim != 4 or not broadcasts(bias, shape):
         raise ValueError(
             f"bias is {tuple(bias.shape)} but the scores are {shape}. "
             "Give it four axes, each equal to theirs or 1."
