@@ -14,6 +14,7 @@ from keyspan.spans import Array
 Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
 
 CPU = torch.device("cpu")
+UNLIMITED = 2**61  # further than any offset reaches, and safe to add to one
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 
@@ -115,3 +116,28 @@ def positions(q_len: int, kv_len: int, offset: Ints | None = None) -> Tensor:
     offsets = one_per_sequence("offset", integers("offset", offset, -(2**60), 2**60))
     check_shape((len(offsets), 1, q_len, kv_len))
     return torch.arange(q_len, device="cpu").view(q_len, 1) + offsets
+
+
+def reach(name: str, keys: int | None) -> int:
+    """How far a window goes on one side."""
+    if keys is None:
+        return UNLIMITED
+    keys = integer(name, keys, -(2**63))
+    if keys < 0:
+        raise ValueError(
+            f"{name} is {keys}: a window cannot be negative. Pass {name}=None for no limit."
+        )
+    return min(keys, UNLIMITED)
+
+
+def require_own_positions(what: str, q_len: int, kv_len: int) -> None:
+    if q_len > kv_len:
+        raise ValueError(
+            f"{what} needs each query's position among the keys, but q_len is {q_len} and kv_len "
+            f"only {kv_len}. For cross-attention use ks.documents(ids, query_ids=...)."
+        )
+
+
+def flags(name: str, values: Tensor) -> Tensor:
+    """Bools, or zeros and ones, as bools on the CPU."""
+    return values.cpu() if values.dtype == torch.bool else integers(name, values, 0, 1).bool()

@@ -1,8 +1,8 @@
 """The `Mask` type."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -11,11 +11,14 @@ from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from keyspan import indexing, spans
-from keyspan.arguments import CPU, Ints, as_tensor, device_of, integer, integers
+from keyspan.arguments import CPU, Ints, as_tensor, device_of, integer, integers, sizes
 from keyspan.limits import check_cells, check_shape, check_spans
 from keyspan.packing import pack, unpack, untraced
 from keyspan.pictures.text import text
 from keyspan.spans import Shape
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 FORMAT_VERSION = 1
 
@@ -71,6 +74,33 @@ class Mask:
         bounds = integers("starts", starts, 0, kv_len), integers("ends", ends, 0, kv_len)
         return between(*bounds, kv_len).to(starts.device)
 
+    @classmethod
+    def from_mask_mod(
+        cls,
+        fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+        batch: int | None,
+        heads: int | None,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        device: torch.device | str | int = CPU,
+    ) -> "Mask":
+        """From a FlexAttention predicate `fn(b, h, q_idx, kv_idx)`, run on `device`.
+
+        It is asked about every cell, a few million at a time. A `batch` or `heads` of `None`
+        broadcasts. As in FlexAttention, `q_idx` starts at 0 whatever `kv_len` is.
+
+        >>> print(Mask.from_mask_mod(lambda b, h, i, j: (i + j) % 2 == 0, None, None, 2, 4))
+        ■ · ■ ·
+        · ■ · ■
+        """
+        from keyspan import flex
+
+        batch = 1 if batch is None else integer("batch", batch)
+        heads = 1 if heads is None else integer("heads", heads)
+        shape, device = (batch, heads, *sizes(q_len, kv_len)), torch.device(device)
+        return cls(pack(flex.from_mask_mod(fn, shape, device)), shape, device)
+
     @property
     def shape(self) -> Shape:
         """`(batch, heads, q_len, kv_len)`. A `batch` or `heads` of 1 broadcasts."""
@@ -117,6 +147,12 @@ class Mask:
             raise TypeError(f"dtype is {dtype}, which has no -inf. Pass a floating-point dtype.")
         allowed = self.to_dense()
         return torch.full_like(allowed, -math.inf, dtype=dtype).masked_fill_(allowed, 0)
+
+    def to_block_mask(self, block_size: int = 128) -> "BlockMask":
+        """A FlexAttention `BlockMask` on `device`, whose `mask_mod` is exact."""
+        from keyspan import flex
+
+        return flex.block_mask(spans_of(self), integer("block_size", block_size, 1), self._device)
 
     def to_spans(self) -> tuple[Tensor, Tensor]:
         """Sorted `starts` and `ends` for `from_spans`. Short rows are padded with `0:0`."""

@@ -1,7 +1,8 @@
 """Algebra on sorted half-open intervals of keys, in NumPy, with no loop over rows."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -197,6 +198,58 @@ def join(parts: Sequence[Spans]) -> Spans:
     np.cumsum(np.concatenate([np.diff(part.first) for part in parts]), out=spans.first[1:])
     np.concatenate([part.starts for part in parts], out=spans.starts)
     np.concatenate([part.ends for part in parts], out=spans.ends)
+    return spans
+
+
+def pieces(shape: Sequence[int], rows: int) -> Iterator[tuple[slice, ...]]:
+    """Slices of `(batch, heads, q_len)` that cover it in order, at most `rows` rows at a time."""
+    steps = [max(1, rows // max(math.prod(shape[axis + 1 : 3]), 1)) for axis in range(3)]
+    cuts = [
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape[:3], steps, strict=True)
+    ]
+    return itertools.product(*cuts)
+
+
+def concatenate(shape: Sequence[int], source: Iterable[Spans]) -> Spans:
+    """The rows of all parts, in order."""
+    parts, count = [], 0
+    for part in source:
+        parts.append(part)
+        check_spans(count := count + len(part.starts))
+    spans, row, at = _allocate(shape, count), 0, 0
+    spans.first[0] = 0
+    for part in parts:
+        own = slice(at, at + len(part.starts))
+        spans.first[row + 1 : row + 1 + part.rows] = part.first[1:] + at
+        spans.starts[own], spans.ends[own] = part.starts, part.ends
+        row, at = row + part.rows, own.stop
+    return spans
+
+
+def ancestors(parents: Array, kv_len: int) -> Spans:
+    """Each node sees the keys before the nodes, its ancestors and itself. Parents come first."""
+    batch, nodes = parents.shape
+    own, cached = np.arange(nodes), kv_len - nodes
+    # A node whose parent is the key before it lengthens its parent's last span.
+    heads = np.maximum.accumulate(np.where(parents == own - 1, 0, own), 1)
+    above = np.take_along_axis(parents, heads, 1)
+    starts, ends = np.where(heads == 0, 0, heads + cached).ravel(), np.tile(own + cached + 1, batch)
+    prefix, nothing = batch * nodes, batch * nodes + 1  # two more links close every chain
+    top = np.where((heads > 0) & (cached > 0), prefix, nothing)
+    links = np.where(above < 0, top, above + np.arange(batch)[:, None] * nodes).ravel()
+    starts, ends = np.append(starts, 0), np.append(ends, cached)
+    links = np.append(links, [nothing, nothing])
+    counts, jumps = (np.arange(len(links)) != nothing).astype(np.int64), links
+    while (jumps != nothing).any():  # each round doubles the links that are counted
+        counts, jumps = counts + counts[jumps], jumps[jumps]
+    spans = _allocate((batch, 1, nodes, kv_len), int(counts[:prefix].sum()))
+    spans.first[0], spans.first[1:] = 0, counts[:prefix].cumsum()
+    places, at = spans.first[1:] - 1, np.arange(prefix)
+    while len(at):  # every row's last span, then the one before it
+        spans.starts[places], spans.ends[places] = starts[at], ends[at]
+        more = links[at] != nothing
+        places, at = places[more] - 1, links[at[more]]
     return spans
 
 

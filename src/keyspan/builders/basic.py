@@ -12,17 +12,18 @@ from keyspan.arguments import (
     as_tensor,
     by_sequence,
     device_of,
+    flags,
     integer,
     integers,
     one_per_sequence,
     positions,
+    reach,
+    require_own_positions,
     sizes,
 )
 from keyspan.limits import check_shape
 from keyspan.mask import Mask, between, repeat_rows
 from keyspan.packing import pack, untraced
-
-_UNLIMITED = 2**61  # further than any offset reaches, and safe to add to one
 
 
 def full(q_len: int, kv_len: int | None = None) -> Mask:
@@ -67,7 +68,7 @@ def window(
     · · ■ ■
     """
     q_len, kv_len = sizes(q_len, kv_len)
-    left, right = _reach("left", left), _reach("right", right)
+    left, right = reach("left", left), reach("right", right)
     here = positions(q_len, kv_len, offset)
     return between(here - left, here + (right + 1), kv_len).to(device_of(offset))
 
@@ -95,7 +96,7 @@ def valid_lengths(
     ends = integers("lengths", lengths, 0, kv_len)
     ends = ends[:, None, :, None] if ends.ndim == 2 else one_per_sequence("lengths", ends)
     if rows:
-        _require_own_positions("rows=True", q_len, kv_len)
+        require_own_positions("rows=True", q_len, kv_len)
         ends = ends * (positions(q_len, kv_len) < ends)
     return between(_zeros(q_len), ends, kv_len).to(lengths.device)
 
@@ -113,9 +114,9 @@ def padding(keep: Ints, q_len: int | None = None, *, rows: bool = False) -> Mask
     keep = by_sequence("keep", as_tensor("keep", keep))
     q_len, kv_len = sizes(q_len, keep.shape[1])
     check_shape((len(keep), 1, q_len, kv_len))
-    real = keep.cpu() if keep.dtype == torch.bool else integers("keep", keep, 0, 1).bool()
+    real = flags("keep", keep)
     if rows:
-        _require_own_positions("rows=True", q_len, kv_len)
+        require_own_positions("rows=True", q_len, kv_len)
         return _same_id(real[:, kv_len - q_len :], real, 0).to(keep.device)
     return repeat_rows(Mask.from_dense(real[:, None, None]), q_len).to(keep.device)
 
@@ -141,7 +142,7 @@ def documents(
     check_shape((len(ids), 1, q_len, kv_len))
     keys = integers("ids", ids)
     if query_ids is None:
-        _require_own_positions("documents without query_ids", q_len, kv_len)
+        require_own_positions("documents without query_ids", q_len, kv_len)
         queries = keys[:, kv_len - q_len :]
     elif query_ids.shape == (len(ids), q_len):
         queries = integers("query_ids", query_ids)
@@ -172,25 +173,6 @@ def prefix_lm(lengths: Ints, q_len: int, kv_len: int | None = None) -> Mask:
 
 def _zeros(q_len: int) -> Tensor:
     return torch.zeros(1, 1, q_len, 1, dtype=torch.int64, device="cpu")
-
-
-def _reach(name: str, keys: int | None) -> int:
-    if keys is None:
-        return _UNLIMITED
-    keys = integer(name, keys, -(2**63))
-    if keys < 0:
-        raise ValueError(
-            f"{name} is {keys}: a window cannot be negative. Pass {name}=None for no limit."
-        )
-    return min(keys, _UNLIMITED)
-
-
-def _require_own_positions(what: str, q_len: int, kv_len: int) -> None:
-    if q_len > kv_len:
-        raise ValueError(
-            f"{what} needs each query's position among the keys, but q_len is {q_len} and kv_len "
-            f"only {kv_len}. For cross-attention use ks.documents(ids, query_ids=...)."
-        )
 
 
 def _same_id(queries: Tensor, keys: Tensor, pad: int | None) -> Mask:
