@@ -1,0 +1,22 @@
+"""Dropout that draws its random numbers cheaply on the CPU."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Dropout(nn.Dropout):
+    """`torch.nn.Dropout`, from the same generator.
+
+    PyTorch's CPU kernel spends 64 random bits and a float conversion on each element, on one
+    thread. This compares 32 bits with a threshold.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return x
+        if not x.is_cpu or self.p == 1 or torch.compiler.is_compiling():
+            return nn.functional.dropout(x, self.p)
+        words = x.new_empty((x.numel() + 1) // 2, dtype=torch.int64).random_(-(2**63), None)
+        draws = words.view(torch.int32)[: x.numel()].view(x.shape)
+        kept = draws >= int(self.p * 2**32) - 2**31
+        return (x * kept).mul_(1 / (1 - self.p))

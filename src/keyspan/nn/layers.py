@@ -1,0 +1,212 @@
+"""`EncoderLayer` and `DecoderLayer`."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from keyspan.arguments import Ints, integer
+from keyspan.nn.attention import AnyMask, MultiheadAttention, Turn
+from keyspan.nn.cache import KVCache
+from keyspan.nn.conversion import Copies, check_kind, copy_part, in_mode_of
+from keyspan.nn.driver import drive
+from keyspan.nn.dropout import Dropout
+from keyspan.nn.inputs import Needs
+from keyspan.nn.route import Route
+
+Step: TypeAlias = Callable[[Tensor], Tensor]
+
+_ACTIVATIONS: dict[str, Step] = {
+    "relu": nn.functional.relu,
+    "gelu": nn.functional.gelu,
+    "silu": nn.functional.silu,
+}
+
+
+class Layer(nn.Module):
+    """Self-attention, perhaps cross-attention, and a feed-forward block, under torch's names."""
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        hidden: int,
+        causal: bool,
+        cross_attention: bool,
+        kv_heads: int | None,
+        dropout: float,
+        activation: str | Step,
+        norm_first: bool,
+        eps: float,
+        bias: bool,
+        rotary: Turn | None,
+    ) -> None:
+        super().__init__()
+        self.causal, self.cross_attention, self.norm_first = causal, cross_attention, norm_first
+        shared: dict[str, Any] = {"kv_heads": kv_heads, "dropout": dropout, "bias": bias}
+        self.self_attn = MultiheadAttention(dim, heads, rotary=rotary, **shared)
+        if cross_attention:
+            self.multihead_attn = MultiheadAttention(dim, heads, **shared)
+        dim, hidden, rate = self.self_attn.dim, integer("hidden", hidden, 1), self.self_attn.dropout
+        self.linear1 = nn.Linear(dim, hidden, bias)
+        self.dropout = Dropout(rate)
+        self.linear2 = nn.Linear(hidden, dim, bias)
+        self.norm1, self.dropout1 = nn.LayerNorm(dim, eps, bias=bias), Dropout(rate)
+        self.norm2, self.dropout2 = nn.LayerNorm(dim, eps, bias=bias), Dropout(rate)
+        if cross_attention:
+            self.norm3, self.dropout3 = nn.LayerNorm(dim, eps, bias=bias), Dropout(rate)
+        self.activation = _read_activation(activation)
+
+    @classmethod
+    def _from_torch(cls, module: Any, copies: Copies, **options: bool) -> Self:
+        with torch.device("meta"):  # every part is replaced
+            new = cls(1, 1, 1, norm_first=module.norm_first, **options)  # type: ignore[call-arg]
+        for name, part in list(new.named_children()):
+            attends = isinstance(part, MultiheadAttention)
+            convert = MultiheadAttention._from_torch if attends else copy_part
+            setattr(new, name, convert(getattr(module, name), copies))
+        new.activation = copy_part(module.activation, copies)
+        return in_mode_of(module, new)
+
+    def _needs(self) -> Needs:
+        own = self.self_attn
+        memory_dim = self.multihead_attn.memory_dim if self.cross_attention else None
+        return Needs(own.dim, own.heads, memory_dim, own.rotary is not None, self.causal)
+
+    def _enter(self, x: Tensor, memory: Tensor | None, mask: Any, cross: Any, *rest: Any) -> Tensor:
+        if isinstance(mask, Route):
+            return self._body(x, memory, mask, cross)
+        return drive(self, self._body, self._needs(), x, memory, mask, cross, *rest)
+
+    def _body(self, x: Tensor, memory: Tensor | None, route: Route, cross: Route | None) -> Tensor:
+        x = self._add(x, self.norm1, self.dropout1, lambda y: self.self_attn(y, mask=route))
+        if not self.cross_attention:
+            return self._add(x, self.norm2, self.dropout2, self._feed_forward)
+        if memory is not None:
+            attend = self.multihead_attn
+            x = self._add(x, self.norm2, self.dropout2, lambda y: attend(y, memory, mask=cross))
+        return self._add(x, self.norm3, self.dropout3, self._feed_forward)
+
+    def _add(self, x: Tensor, norm: Step, dropout: Step, block: Step) -> Tensor:
+        return x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+
+
+class EncoderLayer(Layer):
+    """Self-attention and a feed-forward block, on real tokens only.
+
+    Args:
+        dim, heads, kv_heads, rotary: As in `MultiheadAttention`.
+        hidden: The features inside the feed-forward block.
+        dropout: The share to drop of attention weights, hidden features and each block's output.
+        activation: `"relu"`, `"gelu"`, `"silu"`, or any function or module that acts on a token.
+        norm_first: Normalise each block's input, in place of the sum after it.
+        eps: That of the layer norms.
+        bias: Whether the projections and the norms have one.
+
+    >>> import keyspan as ks
+    >>> out = EncoderLayer(8, 2, 16)(torch.randn(1, 3, 8), mask=ks.valid_lengths([2], 3, rows=True))
+    >>> out.any(2)
+    tensor([[ True,  True, False]])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        hidden: int,
+        *,
+        kv_heads: int | None = None,
+        dropout: float = 0.0,
+        activation: str | Step = "relu",
+        norm_first: bool = False,
+        eps: float = 1e-5,
+        bias: bool = True,
+        rotary: Turn | None = None,
+    ) -> None:
+        options = kv_heads, dropout, activation, norm_first, eps, bias, rotary
+        super().__init__(dim, heads, hidden, False, False, *options)
+
+    @classmethod
+    def from_torch(cls, module: nn.TransformerEncoderLayer) -> Self:
+        """A copy of a `torch.nn.TransformerEncoderLayer`. It is batch first."""
+        return cls._convert(module, {})
+
+    @classmethod
+    def _convert(cls, module: nn.Module, copies: Copies) -> Self:
+        check_kind(module, nn.TransformerEncoderLayer)
+        return cls._from_torch(module, copies)
+
+    def forward(self, x: Tensor, *, mask: AnyMask = None, positions: Ints | None = None) -> Tensor:
+        """From `(batch, length, dim)` to the same, with zeros at padding."""
+        return self._enter(x, None, mask, None, positions, None)
+
+
+class DecoderLayer(Layer):
+    """Causal self-attention, cross-attention and a feed-forward block, on real tokens only.
+
+    Args:
+        causal: Add the causal mask to the one that is given.
+        cross_attention: Have the weights to read a memory. A decoder-only model needs none.
+
+    The other arguments are those of `EncoderLayer`.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        hidden: int,
+        *,
+        causal: bool = True,
+        cross_attention: bool = True,
+        kv_heads: int | None = None,
+        dropout: float = 0.0,
+        activation: str | Step = "relu",
+        norm_first: bool = False,
+        eps: float = 1e-5,
+        bias: bool = True,
+        rotary: Turn | None = None,
+    ) -> None:
+        options = kv_heads, dropout, activation, norm_first, eps, bias, rotary
+        super().__init__(dim, heads, hidden, causal, cross_attention, *options)
+
+    @classmethod
+    def from_torch(
+        cls, module: nn.TransformerDecoderLayer | nn.TransformerEncoderLayer, *, causal: bool = True
+    ) -> Self:
+        """A copy of torch's decoder layer, or of its encoder layer as a GPT block."""
+        return cls._convert(module, {}, causal)
+
+    @classmethod
+    def _convert(cls, module: nn.Module, copies: Copies, causal: bool) -> Self:
+        check_kind(module, nn.TransformerDecoderLayer, nn.TransformerEncoderLayer)
+        crosses = isinstance(module, nn.TransformerDecoderLayer)
+        return cls._from_torch(module, copies, causal=causal, cross_attention=crosses)
+
+    def forward(
+        self,
+        x: Tensor,
+        memory: Tensor | None = None,
+        *,
+        mask: AnyMask = None,
+        memory_mask: AnyMask = None,
+        cache: KVCache | None = None,
+        positions: Ints | None = None,
+    ) -> Tensor:
+        """From `(batch, length, dim)` to the same, with zeros at padding."""
+        return self._enter(x, memory, mask, memory_mask, positions, cache)
+
+
+def _read_activation(activation: Any) -> Step:
+    mend = f"Pass one of {list(_ACTIVATIONS)}, a function, or a module such as nn.GELU()."
+    if isinstance(activation, str):
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f"activation is {activation!r}. {mend}")
+        return _ACTIVATIONS[activation]
+    if isinstance(activation, type) or not callable(activation):
+        raise TypeError(f"activation is {activation!r}. {mend}")
+    return activation
