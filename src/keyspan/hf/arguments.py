@@ -1,0 +1,168 @@
+"""Reading the arguments of a model's `forward`."""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from keyspan.hf.documents import Documents, holds_numbers, read_documents
+from keyspan.hf.state import Packing, implementations, state_of
+
+Arguments = dict[str, Any]
+
+
+class Memory(NamedTuple):
+    """Packed encoder states, as a packed decoder sees them."""
+
+    keep: Tensor  # the mask function knows the cross-attention mask by this object
+    numbers: Tensor
+
+
+class Call(NamedTuple):
+    """What the mask function needs to know of the call that it serves."""
+
+    weights: bool = False
+    documents: Documents | None = None
+    memory: Memory | None = None
+    positioned: bool = False  # whether the caller gave position_ids
+    settled: bool = False  # sub-models get the model's own arguments, which mark no documents
+
+
+@functools.cache
+def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
+    parameters = inspect.signature(kind.forward).parameters.values()
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)[1:]
+
+
+def takes(model: nn.Module, name: str) -> bool:
+    return name in _parameters(type(model))
+
+
+def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    """All arguments by name, the positional ones first."""
+    names = (*_parameters(type(model)), *map(str, range(len(args))))
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def read_call(
+    model: PreTrainedModel, arguments: Arguments, outer: Call | None
+) -> tuple[Call, Arguments]:
+    """The call, and the arguments that must be replaced for its documents to run as if alone."""
+    weights = arguments.get("output_attentions")
+    if weights is None:
+        weights = model.config.output_attentions or (outer is not None and outer.weights)
+    if outer is not None and outer.settled:
+        inherited = outer if takes(model, "input_ids") else Call(settled=True)
+        return inherited._replace(weights=weights), {}
+    if takes(model, "decoder_input_ids"):
+        _check_pair(model, arguments)
+        return Call(weights), {}  # the encoder and the decoder each read their own
+    if not takes(model, "input_ids"):
+        if holds_numbers(arguments.get("attention_mask")):
+            raise _cannot_pack(model, "it takes no token ids, with which to check it")
+        return Call(weights), {}
+    documents = _documents(arguments)
+    call = Call(weights, documents, None, arguments.get("position_ids") is not None, True)
+    memory = _memory(model, arguments, documents)
+    if documents is None or not documents.packed:
+        return call, {}
+    changes = _as_if_alone(model, arguments, documents)
+    if memory is not None:
+        changes["encoder_attention_mask"] = memory.keep
+    return call._replace(memory=memory), changes
+
+
+def _tokens(arguments: Arguments, side: str = "") -> Tensor | None:
+    tokens = arguments.get(f"{side}input_ids")
+    return arguments.get(f"{side}inputs_embeds") if tokens is None else tokens
+
+
+def _documents(arguments: Arguments, side: str = "") -> Documents | None:
+    tokens, mask = _tokens(arguments, side), arguments.get(f"{side}attention_mask")
+    own_mask = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or own_mask:
+        return None
+    return read_documents(
+        (tokens.shape[0], tokens.shape[1]),
+        mask,
+        arguments.get(f"{side}position_ids"),
+        arguments.get("cu_seq_lens_q"),
+        arguments.get("seq_idx"),
+        next((value for value in arguments.values() if isinstance(value, Cache)), None),
+    )
+
+
+def _cannot_pack(model: nn.Module, reason: str) -> ValueError:
+    return ValueError(
+        f"The input to {type(model).__name__} holds packed documents (by its position_ids, "
+        f"cu_seq_lens_q, seq_idx or attention_mask), but {reason}. Pass one document a row."
+    )
+
+
+def _packing(model: PreTrainedModel) -> Packing:
+    packing = state_of(model).packing
+    assert packing is not None  # the hook has verified the model
+    if packing.fault:
+        raise _cannot_pack(model, packing.fault)
+    return packing
+
+
+def _check_pair(model: PreTrainedModel, arguments: Arguments) -> None:
+    """An encoder-decoder needs the documents of both sides, to pair them."""
+    numbered = [holds_numbers(arguments.get(f"{side}attention_mask")) for side in ("", "decoder_")]
+    if not any(numbered):
+        return
+    _packing(model)
+    if not all(numbered) or _tokens(arguments, "decoder_") is None:
+        raise ValueError(
+            f"The input to {type(model).__name__} is packed on one side only, or shifts labels "
+            "across documents. Pass decoder_input_ids, and document numbers in both "
+            "attention_mask and decoder_attention_mask."
+        )
+
+
+def _memory(model: nn.Module, arguments: Arguments, documents: Documents | None) -> Memory | None:
+    numbers, states = (arguments.get(f"encoder_{x}") for x in ("attention_mask", "hidden_states"))
+    if states is None or documents is None:
+        return None
+    if not holds_numbers(numbers) and not documents.packed:
+        return None
+    if not holds_numbers(numbers) or documents.numbers is None:
+        raise ValueError(
+            f"{type(model).__name__} cannot tell which of the encoder's documents each of its own "
+            "reads. Pass document numbers in the attention masks of both the encoder and decoder."
+        )
+    assert numbers is not None
+    return Memory((numbers != 0).to(states.device), numbers)
+
+
+def _as_if_alone(model: PreTrainedModel, arguments: Arguments, documents: Documents) -> Arguments:
+    first_position, tokens = _packing(model).first_position, _tokens(arguments)
+    assert tokens is not None
+    _check_row_length(model, documents.ids.shape[1])
+    # Models compute with the mask, so it holds only 0 and 1. Without one, transformers would
+    # look for documents itself.
+    changes = {"attention_mask": torch.tensor(documents.ids > 0, device=tokens.device).long()}
+    if not documents.positioned and takes(model, "position_ids"):
+        ranks = np.ascontiguousarray(documents.ranks()[:, -tokens.shape[1] :])
+        changes["position_ids"] = torch.from_numpy(ranks + first_position).to(tokens.device)
+    return changes
+
+
+def _check_row_length(model: PreTrainedModel, length: int) -> None:
+    """Some layers count along the whole row, which shows only past what the probe tries."""
+    for config, _ in implementations(model):
+        limits = {
+            "expert_capacity": getattr(config, "expert_capacity", None),
+            "floor_scale": config.floor_scale - 1
+            if getattr(config, "attn_temperature_tuning", False)
+            else None,
+        }
+        for name, limit in limits.items():
+            if limit is not None and length > limit:
+                reason = f"its {name} is counted along the row, whose {length} tokens pass {limit}"
+                raise _cannot_pack(model, reason)

@@ -1,0 +1,151 @@
+"""The hooks that carry a model's arguments to its mask function."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import Cache, PreTrainedModel
+
+from keyspan.hf import probe
+from keyspan.hf.arguments import Call, by_name, read_call, takes
+from keyspan.hf.documents import RECORD
+from keyspan.hf.state import ATTRIBUTE, NAME, State, parts, state_of
+
+
+class _Running(NamedTuple):
+    model: PreTrainedModel
+    frame: FrameType  # Ctrl-C skips the closing hook, so a call counts only while this frame runs
+    call: Call
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running: list[_Running] = []
+
+
+_thread = _Thread()
+_probing = threading.RLock()
+
+
+def is_switched(model: PreTrainedModel) -> bool:
+    return getattr(vars(model).get("config"), "_attn_implementation", None) == NAME
+
+
+def is_attached(model: nn.Module) -> bool:
+    return ATTRIBUTE in vars(model)
+
+
+def attach(model: PreTrainedModel) -> None:
+    if not is_attached(model):
+        opening = model.register_forward_pre_hook(_open, with_kwargs=True)
+        closing = model.register_forward_hook(_close, always_call=True)
+        vars(model)[ATTRIBUTE] = State([opening, closing])
+        vars(model)["create_masks_for_generate"] = _leave_to_forward
+
+
+def detach(model: PreTrainedModel) -> None:
+    if is_attached(model):
+        for hook in vars(model).pop(ATTRIBUTE).hooks:
+            hook.remove()
+        del vars(model)["create_masks_for_generate"]
+
+
+def _leave_to_forward(*, attention_mask: Any, **_: Any) -> Any:
+    # With a static cache `generate` would build the masks itself, where no hook sees the documents.
+    return attention_mask
+
+
+def verify(model: PreTrainedModel) -> None:
+    """Probe a model that has not been probed yet."""
+    with _probing:  # the probe switches the config, so other threads wait for it
+        if state_of(model).packing is None and is_switched(model):
+            running, _thread.running = _thread.running, []
+            try:
+                for part in parts(model):
+                    attach(part)
+                probe.examine(model)
+            finally:
+                _thread.running = running
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _innermost() -> Call | None:
+    running = _thread.running
+    while running and running[-1].frame not in _frames():
+        running.pop()
+    return running[-1].call if running else None
+
+
+@torch.compiler.disable
+def _open(
+    model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    verify(model)
+    if not is_switched(model):
+        return None
+    arguments = by_name(model, args, kwargs)
+    call, changes = read_call(model, arguments, _innermost())
+    frame = next(frame for frame in _frames() if frame.f_code.co_name == "_call_impl")
+    _thread.running.append(_Running(model, frame, call))
+    if not changes:
+        return None
+    positional = list(arguments)[: len(args)]
+    return (
+        tuple(changes.pop(name, value) for name, value in zip(positional, args, strict=True)),
+        kwargs | changes,
+    )
+
+
+@torch.compiler.disable
+def _close(model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> None:
+    if _innermost() is None or _thread.running[-1].model is not model:
+        return
+    documents = _thread.running.pop().call.documents
+    values = output.values() if isinstance(output, dict) else output
+    if documents is not None and isinstance(output, dict | tuple):
+        for cache in values:
+            if isinstance(cache, Cache):
+                setattr(cache, RECORD, documents)
+
+
+def current() -> Call:
+    """The call for which a mask is being made."""
+    return _innermost() or _unhooked()
+
+
+def _unhooked() -> Call:
+    """The call of a model whose hooks did not run.
+
+    Wrappers call `forward` directly, and a model can be switched through a config that it shares.
+    Its arguments can still be read, but not changed, so packed input is refused.
+    """
+    found = None
+    for frame in _frames():
+        if frame.f_code.co_name == "forward":
+            model = frame.f_locals.get("self")
+            if isinstance(model, PreTrainedModel) and is_switched(model):
+                found = model, inspect.getargvalues(frame)
+    if found is None:
+        return Call()
+    model, (names, _, rest, values) = found
+    attach(model)
+    verify(model)
+    arguments = values.get(rest or "", {}) | {name: values.get(name) for name in names}
+    call, changes = read_call(model, arguments, None)
+    if changes and takes(model, "input_ids"):
+        raise ValueError(
+            f"The input to {type(model).__name__} is packed, but its hooks did not run. Call "
+            "keyspan.hf.enable(model) first, and then model(...) rather than model.forward(...)."
+        )
+    return call

@@ -1,0 +1,193 @@
+"""Which tokens of a row belong to one document."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import Cache
+
+from keyspan.convert import ids_from_cu_seqlens
+
+Array = NDArray[Any]
+
+RECORD = "_keyspan_documents"  # the attribute of a cache that holds the documents in it
+_UNKNOWN = -np.inf  # a position that every other is above
+
+
+class Documents(NamedTuple):
+    """The tokens of a call, after those in its cache. Arrays are `(batch, slots)`."""
+
+    ids: Array  # from 1 in each row, and 0 for padding
+    positions: Array
+    numbers: Array | None  # as in the attention mask, if that held any
+    packed: bool
+    positioned: bool  # whether the caller's position_ids can stay
+
+    def ranks(self) -> Array:
+        """How many real tokens of its document come before each real token."""
+        real = self.ids > 0
+        counts = real.cumsum(1)
+        opens = real & (self.ids != _previous(self.ids, real, 0))
+        return (counts - np.maximum.accumulate(counts * opens, 1)) * real
+
+
+def holds_numbers(mask: object) -> bool:
+    """Whether an `attention_mask` numbers documents, as 1, 1, 2, 2, 0 does."""
+    return isinstance(mask, Tensor) and mask.ndim == 2 and bool((mask > 1).any())
+
+
+def read_documents(
+    shape: tuple[int, int],
+    mask: Tensor | None,
+    position_ids: Tensor | None,
+    cu_seq_lens: Tensor | None,
+    seq_idx: Tensor | None,
+    cache: Cache | None,
+) -> Documents:
+    """The documents that a call's arguments mark. Each kind of marker adds its boundaries."""
+    batch, length = shape
+    past = 0 if cache is None else int(cache.get_seq_length())
+    numbers = _numbers(mask, batch, past + length)
+    real, record = numbers != 0, _record(cache, batch, past)
+    given = _positions(position_ids, batch, length)
+    # What `generate` makes up, and a model's default: these do not know of documents.
+    made_up = given is not None and _agree(given, (numbers.cumsum(1) - 1)[:, past:], real[:, past:])
+
+    positions = np.full(real.shape, _UNKNOWN)
+    starts = np.zeros_like(real)
+    if record is not None:
+        positions[:, :past] = record.positions[:, :past]
+        starts[:, :past] = _changes(record.ids[:, :past], real[:, :past])
+    if given is None or len(given) == 1:
+        positions[:, past:] = (real.cumsum(1) - 1)[:, past:] if given is None else given[0]
+    if given is not None and not made_up:
+        starts[:, past:] = _restarts(given, positions[:, :past], real)
+    numbered = numbers.max(initial=0) > 1
+    if numbered:
+        numbers = _continue_last(numbers, 0 if made_up else past or past + length)
+        starts |= _numbered_starts(numbers)
+    for ids in (_cu_ids(cu_seq_lens, real[:, past:], past), _seq_ids(seq_idx, shape, past)):
+        if ids is not None:
+            starts[:, past:] |= _changes(ids, real[:, past:])
+    return Documents(
+        (starts.cumsum(1) + 1) * real,
+        positions,
+        numbers if numbered else None,
+        bool(numbered or starts.any()),
+        given is not None and not made_up,
+    )
+
+
+def _numbers(mask: Tensor | None, batch: int, slots: int) -> Array:
+    numbers = np.ones((batch, slots), np.int64)
+    if mask is None:
+        return numbers
+    if len(mask) in (1, batch):
+        numbers[:, mask.shape[1] :] = 0  # as transformers reads a short mask
+        given = mask[:, :slots].detach().cpu()
+        numbers[:, : mask.shape[1]] = given.double().ceil().abs().numpy()
+    return numbers
+
+
+def _record(cache: Cache | None, batch: int, past: int) -> Documents | None:
+    record: Documents | None = getattr(cache, RECORD, None)
+    if record is None or not past:
+        return None
+    if len(record.ids) in (1, batch) and past <= record.ids.shape[1]:
+        ids, positions = (np.broadcast_to(x, (batch, x.shape[1])) for x in record[:2])
+        return record._replace(ids=ids, positions=positions)
+    if record.packed:
+        raise ValueError(
+            f"cache was filled with packed documents as {record.ids.shape}, and now holds "
+            f"{(batch, past)} tokens. Fill it again with the rows that you want."
+        )
+    return None
+
+
+def _positions(position_ids: Tensor | None, batch: int, length: int) -> Array | None:
+    """As `(axes, batch, length)`. Models for images and video have several axes."""
+    if not isinstance(position_ids, Tensor) or position_ids.shape[-1:] != (length,):
+        return None
+    positions = position_ids.detach().cpu().double().numpy()
+    positions = positions.reshape((1,) * (3 - positions.ndim) + positions.shape)
+    if positions.ndim != 3 or positions.shape[1] not in (1, batch):
+        return None
+    return np.broadcast_to(positions, (len(positions), batch, length))
+
+
+def _agree(a: Array, b: Array, real: Array) -> bool:
+    return bool(((a == b) | ~real).all())
+
+
+def _previous(values: Array, real: Array, default: float) -> Array:
+    """For each slot, the value at the last real token before it."""
+    last = np.maximum.accumulate(np.where(real, np.arange(1, real.shape[1] + 1), 0), 1)
+    padded = np.concatenate([np.full((len(values), 1), default), values], 1)
+    return np.concatenate([padded[:, :1], np.take_along_axis(padded, last, 1)], 1)[:, :-1]
+
+
+def _changes(ids: Array, real: Array) -> Array:
+    """The real tokens whose id is not that of the real token before."""
+    return real & (real.cumsum(1) > 1) & (ids != _previous(ids, real, 0))
+
+
+def _restarts(given: Array, cached: Array, real: Array) -> Array:
+    """The new real tokens whose position is not above the previous real token's, on any axis."""
+    past = cached.shape[1]
+    restarts = real[:, past:] & (given == given[0]).all(0)  # patches of an image start nothing
+    for axis in given:
+        positions = np.concatenate([cached, axis], 1)
+        restarts &= axis <= _previous(positions, real, _UNKNOWN)[:, past:]
+    if past:
+        # `generate` counts on from the last slot even if that is padding. And a row that counts
+        # on from its real tokens is no restart, wherever the cache's rows have been moved.
+        first = given[0, :, :1]
+        restarts[:, :1] &= (first != cached[:, -1:] + 1) & (first != real[:, :past].sum(1)[:, None])
+    return restarts
+
+
+def _continue_last(numbers: Array, start: int) -> Array:
+    """`generate` appends ones to the mask. From slot `start` on, those continue a document."""
+    later = np.flip(np.maximum.accumulate(np.flip(numbers, 1), 1), 1)
+    appended = (numbers == 1) & (later == 1) & (numbers.cumsum(1) > (numbers != 0).cumsum(1))
+    appended &= appended[:, start:].any(1, keepdims=True)
+    return np.where(appended, _previous(numbers, numbers > 1, 1), numbers)
+
+
+def _numbered_starts(numbers: Array) -> Array:
+    starts = _changes(numbers, numbers != 0)
+    for row, boundaries in zip(numbers, starts, strict=True):
+        if boundaries.any() and boundaries.sum() >= len(np.unique(row[row != 0])):
+            raise ValueError(
+                f"attention_mask holds a document number in separate places: {row}. "
+                "Give each document its own number, and keep its tokens together."
+            )
+    return starts
+
+
+def _cu_ids(cu_seq_lens: Tensor | None, real: Array, past: int) -> Array | None:
+    """`cu_seq_lens_q` counts through the whole batch: all of its slots, or its real tokens."""
+    if cu_seq_lens is None:
+        return None
+    ids = ids_from_cu_seqlens(cu_seq_lens).cpu().numpy().ravel()
+    if len(ids) == real.size:
+        return ids.reshape(real.shape)
+    if len(ids) == real.sum():
+        spread = np.zeros(real.shape, np.int64)
+        spread[real] = ids
+        return spread
+    if past:  # `generate` passes the prompt's again at each step
+        return None
+    raise ValueError(
+        f"cu_seq_lens_q ends at {len(ids)}, but the input has {real.sum()} real tokens in "
+        f"{real.size} slots. End it at one of those."
+    )
+
+
+def _seq_ids(seq_idx: Tensor | None, shape: tuple[int, int], past: int) -> Array | None:
+    if seq_idx is None or (past and seq_idx.shape != shape):
+        return None
+    if seq_idx.shape != shape:
+        raise ValueError(f"seq_idx is {tuple(seq_idx.shape)}. Pass one id a token, as {shape}.")
+    return seq_idx.cpu().numpy()

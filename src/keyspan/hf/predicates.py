@@ -1,0 +1,144 @@
+"""Spans for the closures with which transformers describes a mask."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import masking_utils as library
+
+import keyspan as ks
+from keyspan import Mask
+
+Predicate = Callable[..., Any]
+
+_readers: dict[CodeType | None, Callable[..., Mask]] = {}
+
+
+class Cells(NamedTuple):
+    """The part of the sequence that a mask covers."""
+
+    batch: int
+    q_len: int
+    kv_len: int
+    q_offset: int
+    kv_offset: int
+    device: torch.device | str = "cpu"
+    ranks: Tensor | None = None  # of packed tokens within their documents
+
+    def window(self, left: int | None, right: int | None) -> Mask:
+        offset = self.q_offset - self.kv_offset
+        return ks.window(self.q_len, self.kv_len, left=left, right=right, offset=offset)
+
+    def keys(self, values: Tensor) -> Tensor:
+        """The keys' part of `(batch, slots)` values, with 0 past their end."""
+        return _cut(values, self.kv_offset, self.kv_len)
+
+    def queries(self, values: Tensor) -> Tensor:
+        return _cut(values, self.q_offset, self.q_len)
+
+    def same(self, ids: Tensor, nothing: int | None = None) -> Mask:
+        return ks.documents(self.keys(ids), query_ids=self.queries(ids), pad=nothing)
+
+    def slots(self) -> Tensor:
+        end = max(self.q_offset + self.q_len, self.kv_offset + self.kv_len)
+        return torch.arange(end, device="cpu")[None]
+
+
+def _cut(values: Tensor, start: int, length: int) -> Tensor:
+    part = values[:, start : start + length]
+    return part if part.shape[1] == length else pad(part, (0, length - part.shape[1]))
+
+
+def to_mask(predicate: Predicate, cells: Cells) -> Mask:
+    """Known closures become spans at once. Any other is evaluated, a chunk of rows at a time."""
+    reader = _readers.get(getattr(predicate, "__code__", None))
+    return _evaluate(predicate, cells) if reader is None else reader(cells, **_captured(predicate))
+
+
+def without_packing(predicate: Predicate) -> Predicate:
+    """`predicate` without the documents that transformers found: it splits them at any gap."""
+    captured = _captured(predicate)
+    if captured.keys() == {"mask_function", "position_ids"}:
+        return captured["mask_function"]
+    inner = captured.get("mask_functions", ())
+    if len(inner) == 2 and "packed_sequence_mask" in _captured(inner[1]):
+        first = without_packing(inner[0])
+        return predicate if first is inner[0] else first
+    if len(inner) == 2 and "block_sequence_ids" in _captured(inner[1]):
+        first = without_packing(inner[0])
+        return predicate if first is inner[0] else library.or_masks(first, inner[1])
+    return predicate
+
+
+def _captured(predicate: Predicate) -> dict[str, Any]:
+    cells = getattr(predicate, "__closure__", None)
+    if not cells or predicate.__module__ != library.__name__:
+        return {}
+    names = predicate.__code__.co_freevars
+    return {name: cell.cell_contents for name, cell in zip(names, cells, strict=True)}
+
+
+def _evaluate(predicate: Predicate, cells: Cells) -> Mask:
+    shifted = library.add_offsets_to_mask_function(predicate, cells.q_offset, cells.kv_offset)
+    return Mask.from_mask_mod(shifted, cells.batch, 1, *cells[1:3], device=cells.device)
+
+
+def _joined(join: Callable[[Mask, Mask], Mask]) -> Callable[..., Mask]:
+    def read(cells: Cells, mask_functions: tuple[Predicate, ...]) -> Mask:
+        if not mask_functions:
+            return cells.window(None, None) if join is operator.and_ else ~cells.window(None, None)
+        return functools.reduce(join, (to_mask(inner, cells) for inner in mask_functions))
+
+    return read
+
+
+def _sliding(cells: Cells, sliding_window: int) -> Mask:
+    if sliding_window < 1:
+        return ~cells.window(None, -sliding_window)
+    return cells.window(sliding_window - 1, None)
+
+
+def _chunks(cells: Cells, chunk_size: int, left_padding: Tensor) -> Mask:
+    ranks = cells.slots() - left_padding.cpu()[:, None] if cells.ranks is None else cells.ranks
+    return cells.same(ranks // chunk_size)
+
+
+def learn() -> None:
+    """Find each closure's code. Its names are private, so a reader must first pass a sample."""
+    ids = torch.tensor([[0, 0, -1, -1, 1, 1, 1, 2, 3, 3, -1, 4]] * 2, device="cpu")
+    leaves = library.causal_mask_function, library.sliding_window_overlay(3)
+    samples: list[tuple[Predicate, Callable[..., Mask]]] = [
+        (library.causal_mask_function, lambda cells: cells.window(None, 0)),
+        (library.bidirectional_mask_function, lambda cells: cells.window(None, None)),
+        (library.sliding_window_overlay(3), _sliding),
+        (
+            library.sliding_window_bidirectional_overlay(2),
+            lambda cells, sliding_window: cells.window(sliding_window, sliding_window),
+        ),
+        (library.chunked_overlay(3, ids[:, 7]), _chunks),
+        (
+            library.blockwise_overlay(ids),
+            lambda cells, block_sequence_ids: cells.same((block_sequence_ids + 1).clamp(min=0), 0),
+        ),
+        (
+            library.packed_sequence_mask_function(ids),
+            lambda cells, packed_sequence_mask: cells.same(packed_sequence_mask),
+        ),
+        (library.and_masks(*leaves), _joined(operator.and_)),
+        (library.or_masks(*leaves), _joined(operator.or_)),
+    ]
+    cells = Cells(2, q_len=7, kv_len=10, q_offset=4, kv_offset=2)
+    for sample, reader in samples:
+        with contextlib.suppress(TypeError):  # the closure's names have changed
+            if not (reader(cells, **_captured(sample)).to_dense() ^ _dense(sample, cells)).any():
+                _readers[sample.__code__] = reader
+
+
+def _dense(predicate: Predicate, cells: Cells) -> Tensor:
+    return library.sdpa_mask(*cells[:5], mask_function=predicate, allow_is_causal_skip=False)
