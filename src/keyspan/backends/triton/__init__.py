@@ -1,0 +1,5 @@
+"""Triton kernels for NVIDIA GPUs."""
+
+from keyspan.backends.triton.calls import backward, forward
+
+__all__ = ["backward", "forward"]
