@@ -136,6 +136,7 @@ def _along_run(
 
 @triton.jit
 def queries_kernel(call: Call, table: tl.tensor, saved: Saved, d_q: View, C: tl.constexpr) -> None:
+    call, saved = call, saved  # see View
     plan = read_plan(table)
     rows, row = own_rows(call, plan, C)
     queries, sums = (
@@ -205,6 +206,7 @@ def keys_kernel(
     d_k: View, d_v: View, d_bias: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """`d_bias`, for a bias that all rows share, is `(batch, heads, kv_len)`."""
+    call, saved = call, saved  # see View
     plan, tree = read_plan(table), read_tree(tree_table)
     count, kv_heads = parts(plan.kv_len, C.keys), call.heads // call.group
     task, first = (tl.program_id(0) // count).to(tl.int64), tl.program_id(0) % count * C.keys
@@ -248,6 +250,7 @@ def bias_kernel(
     batches: tl.tensor, heads: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of the gradient of a bias that `batches` sequences and `heads` heads share."""
+    call, saved = call, saved  # see View
     plan = read_plan(table)
     across, down, owners = (
         parts(plan.kv_len, C.keys),

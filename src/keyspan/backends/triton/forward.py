@@ -121,6 +121,7 @@ def own_rows(call: Call, plan: Plan, C: tl.constexpr) -> tuple[Lines, tl.tensor]
 
 @triton.jit
 def forward_kernel(call: Call, table: tl.tensor, results: Results, C: tl.constexpr) -> None:
+    call, results = call, results  # see View
     plan = read_plan(table)
     rows, first = own_rows(call, plan, C)
     _finish(call, plan, rows, _sweep(call, plan, rows, rows.head, first, None, None, C), results, C)
@@ -150,6 +151,7 @@ def decode_kernel(
     call: Call, table: tl.tensor, results: Results, spare: tl.tensor,
     folded: tl.tensor, splits: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    call, results = call, results  # see View
     plan, split = read_plan(table), tl.program_id(1)
     rows, head = _folded_rows(call, plan, folded, C)
     state = _sweep(call, plan, rows, head, 0, split, splits, C)
@@ -167,6 +169,7 @@ def join_kernel(
     call: Call, table: tl.tensor, results: Results, spare: tl.tensor,
     folded: tl.tensor, splits: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    call, results = call, results  # see View
     plan = read_plan(table)
     rows, _head = _folded_rows(call, plan, folded, C)
     sums, peak, total = _empty(C)

@@ -94,7 +94,7 @@ def score(
     """The scores, -inf where hidden; what is visible after the bias; and the cap's derivative."""
     s, bend = dots * call.scale, 1.0
     if call.softcap is not None:
-        capped = _tanh(s / call.softcap)
+        capped = _tanh(s * (1 / call.softcap))
         s, bend = capped * call.softcap, 1 - capped * capped
     if call.bias is not None:
         bias = tl.load(cell_addresses(call.bias, block), block.live, 0.0).to(tl.float32)

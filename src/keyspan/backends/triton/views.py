@@ -7,7 +7,11 @@ import triton.language as tl
 
 
 class View(NamedTuple):
-    """A 4-D tensor and its strides, which are 0 where it broadcasts."""
+    """A 4-D tensor and its strides, which are 0 where it broadcasts.
+
+    A stride of 1 arrives as a constant, which Triton 3.6 loses from a tuple within a tuple. So a
+    kernel first assigns such arguments to themselves: that turns their constants into values.
+    """
 
     base: tl.tensor
     batch: tl.tensor
