@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+import keyspan as ks
+from keyspan.mask import spans_of
+from keyspan.pictures.grid import HIDDEN, VISIBLE, colours, coverage, printable
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_coverage_is_the_mean_of_each_part(seed):
+    random = np.random.default_rng(seed)
+    q_len, kv_len = random.integers(1, 30, 2)
+    height, width = random.integers(1, q_len + 1), random.integers(1, kv_len + 1)
+    cells = random.random((2, 2, q_len, kv_len)) < random.random()
+    bands, edges = np.arange(q_len) * height // q_len, np.arange(width + 1) * kv_len // width
+    parts = [np.split(cells[1, 0, bands == band], edges[1:-1], 1) for band in range(height)]
+    expected = [[part.mean() for part in row] for row in parts]
+    assert coverage(spans_of(ks.Mask.from_dense(cells)), 2, height, width).tolist() == expected
+
+
+def test_a_nearly_empty_or_full_cell_stands_out():
+    empty, few, most, full = colours(np.array([0, 1e-9, 1 - 1e-9, 1])).astype(int)
+    assert (tuple(empty), tuple(full)) == (HIDDEN, VISIBLE)
+    assert min(abs(few - empty).max(), abs(full - most).max()) > 40
+
+
+def test_control_characters_are_spelt_out():
+    assert printable("é 中$\\\n\x1b[2J\x9b\u202e\ud800") == r"é 中$\\n\x1b[2J\x9b\u202e\ud800"
+
+
+def test_text_names_its_panels_and_says_what_is_left_out():
+    assert str(ks.valid_lengths([1, 2], 1, 2)) == "batch 0\n■ ·\nbatch 1\n■ ■"
+    lines = str(ks.valid_lengths([50] * 9, 1, 4000)).splitlines()
+    assert lines[1] == "▪" + " ·" * 39
+    assert lines[-2:] == ["(and 1 more)", "(1 × 4000, scaled down to 1 × 40)"]
+    assert str(ks.full(0, 3)) == "(an empty mask of shape (1, 1, 0, 3))"
