@@ -1,0 +1,128 @@
+"""The leak check's public functions."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyspan.arguments import as_tensor, integer
+from keyspan.leaks.influence import influence_of
+from keyspan.leaks.probe import Probe
+from keyspan.leaks.progress import Progress
+from keyspan.leaks.report import MOST_LEAKS, LeakReport
+from keyspan.leaks.search import Search
+from keyspan.mask import Mask, fits
+
+MAX_LENGTH = 2**15
+
+
+def check_leaks(
+    fn: Callable[[Tensor], Any], inputs: Any, mask: Mask | Tensor, *, depth: int = 1
+) -> LeakReport:
+    """Find outputs of `fn` that depend on inputs which `mask` hides, by changing those inputs.
+
+    `fn` runs in its current mode. Its buffers and gradients, the inputs and the random generators
+    are left as they were. A pass is evidence for these inputs, and no proof.
+
+    Args:
+        fn: Any module or callable from `(batch, length, ...)` to `(batch, length, ...)`. It must
+            not derive its own mask from the values of its input.
+        inputs: Token ids, of which at least two differ, or floats.
+        mask: What each position may see. It may also see itself. A row that sees nothing is not
+            checked.
+        depth: How many times the mask applies: a window widens with each layer.
+
+    >>> import keyspan as ks
+    >>> report = check_leaks(lambda x: x + x.roll(-1, 1), torch.ones(1, 3), ks.causal(3))
+    >>> report.ok, report.patterns
+    (False, ['one step ahead'])
+    >>> report.leaks
+    [Leak(batch=0, query=0, key=1), Leak(batch=0, query=1, key=2)]
+    """
+    if not callable(fn):
+        raise TypeError(f"fn is a {type(fn).__name__}. Pass a module or a function.")
+    inputs, depth = _read_inputs(inputs), integer("depth", depth, 1)
+    influence = influence_of(_read_mask(mask, inputs), depth)
+    if not influence.checked.any():
+        raise ValueError(
+            "mask hides every key from every row, so no output would be checked. "
+            "Pass a mask in which True means may attend."
+        )
+    with contextlib.closing(Progress()) as progress:
+        probe = Probe(fn, inputs, influence.checked, progress.tick)
+        search = Search(probe, influence, progress.expect)
+        search.run()
+    strengths: dict[Any, float] = search.leaks | search.across
+    notes = _notes(probe, search, progress.passes)
+    leaks, across = sorted(search.leaks), sorted(search.across)
+    return LeakReport(leaks, across, strengths, progress.passes, notes, influence, len(inputs))
+
+
+def assert_no_leaks(
+    fn: Callable[[Tensor], Any], inputs: Any, mask: Mask | Tensor, *, depth: int = 1
+) -> None:
+    """`check_leaks` for a test: it raises an `AssertionError` that holds the report.
+
+    >>> import keyspan as ks
+    >>> assert_no_leaks(lambda x: x.cumsum(1), torch.ones(2, 3), ks.causal(3))
+    """
+    __tracebackhide__ = True
+    report = check_leaks(fn, inputs, mask, depth=depth)
+    if not report.ok:
+        raise AssertionError(str(report))
+
+
+def _notes(probe: Probe, search: Search, passes: int) -> list[str]:
+    notes = []
+    if passes == 1:
+        notes.append("The mask hides nothing, so nothing was changed.")
+    elif not probe.responds:
+        notes.append("No output moved with any input. Is the last layer still all zeros?")
+    if len(search.leaks) >= MOST_LEAKS:
+        notes.append(f"The search stopped at {len(search.leaks)} cases.")
+    if search.leaks and search.across:
+        notes.append("Sequences read each other, so keys were traced in the first leaky one only.")
+    if probe.unsteady and (search.leaks or search.across):
+        notes.append(f"Rounding is not ruled out, as fn cannot run in float64: {probe.unsteady}")
+    return notes
+
+
+def _read_inputs(value: Any) -> Tensor:
+    inputs = as_tensor("inputs", value).detach()
+    if not hasattr(value, "dtype") and inputs.is_floating_point():  # as torch.tensor reads a list
+        inputs = inputs.to(torch.get_default_dtype())
+    if inputs.is_complex():
+        raise TypeError(f"inputs is {inputs.dtype}. Pass token ids or floats: see view_as_real.")
+    if inputs.ndim < 2 or not inputs.numel():
+        raise ValueError(
+            f"inputs has shape {tuple(inputs.shape)}. Pass (batch, length, ...), with no axis of 0."
+        )
+    if inputs.shape[1] > MAX_LENGTH:
+        raise ValueError(
+            f"inputs has length {inputs.shape[1]}: the limit is 2**15. Check a shorter input."
+        )
+    return inputs
+
+
+def _read_mask(mask: Any, inputs: Tensor) -> Mask:
+    if not isinstance(mask, Mask):
+        if mask is None or (cells := as_tensor("mask", mask)).dtype != torch.bool:
+            raise TypeError(
+                f"mask is {getattr(mask, 'dtype', type(mask).__name__)}. Pass a Mask, such as "
+                "ks.causal(length), ks.padding(attention_mask) or Mask.from_dense(allowed)."
+            )
+        if cells.ndim not in (2, 4):
+            raise ValueError(
+                f"mask has shape {tuple(cells.shape)}. Pass (length, length), or mask[:, None] "
+                "for one mask per sequence."
+            )
+        mask = Mask.from_dense(cells)
+    batch, length = inputs.shape[:2]
+    if not fits(mask.shape, (batch, max(mask.shape[1], 1), length, length)):
+        raise ValueError(
+            f"mask has shape {mask.shape} and inputs {tuple(inputs.shape)}. "
+            f"Pass a mask of {length} queries and {length} keys, with a batch of 1 or {batch}."
+        )
+    return mask
