@@ -10,39 +10,31 @@ from typing import NamedTuple
 from keyspan.backends.cpu.blocks import Block, Tile, extent, first_block, next_block, tile_of
 from keyspan.backends.cpu.codegen import shared
 from keyspan.backends.cpu.formats import FLOAT32, read_some, write_some
-from keyspan.backends.cpu.forward import new_keys
-from keyspan.backends.cpu.functions import exp
+from keyspan.backends.cpu.functions import TOGETHER, exp_together
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import Record, per_row, rows_of
 from keyspan.backends.cpu.matmul import (
     ADD,
     MARK,
-    MARKS_IN_A,
-    MARKS_IN_B,
     OVERWRITE,
-    UNMARKED,
     matmul,
 )
 from keyspan.backends.cpu.matrix import (
     LINE,
     MATRIX,
     Matrix,
-    all_finite,
     fill,
     floats,
     holds_vectors,
     pack,
+    padded,
     part,
     readable,
     stage,
-    transpose,
-    transposed,
-    unpack,
     unstage,
-    vectors_in,
 )
 from keyspan.backends.cpu.prefetch import forget, wish
-from keyspan.backends.cpu.room import ROOM, Room, take_room
+from keyspan.backends.cpu.room import ROOM, Room, rows_in, take_room
 from keyspan.backends.cpu.scores import (
     AREA,
     ZERO,
@@ -52,10 +44,24 @@ from keyspan.backends.cpu.scores import (
     hide,
     lanes_of,
     multiply,
+    round_up,
     score,
     with_bias,
 )
-from keyspan.backends.cpu.simd import VECTOR, fma, i64, load, read_int, splat, store, take_ticket
+from keyspan.backends.cpu.simd import (
+    VECTOR,
+    first_lane,
+    fma,
+    i64,
+    lane_sum,
+    load,
+    read_int,
+    splat,
+    store,
+    take_ticket,
+    write_float,
+)
+from keyspan.backends.cpu.tiles import accumulate, keys_of, values_of, wish_for_keys, write_result
 from keyspan.jit import inner
 from keyspan.plan.layout import TILE
 
@@ -78,10 +84,13 @@ def differentiate_softmax(room: Room, area: Area) -> None:
         peak, inverse = load(room.peak + lane), load(room.inverse + lane)
         delta, d_total = load(room.delta + lane), load(room.d_total + lane)
         scores, slopes = room.scores + lane, room.slopes + lane
-        for at in range(0, area.lines * LINE, LINE):
-            e = exp(load(scores + at) - peak)
-            store(scores + at, e * inverse)
-            store(slopes + at, e * fma(load(slopes + at) - delta, inverse, d_total))
+        round_up(scores, area.lines)
+        for top in range(0, area.lines * LINE, TOGETHER * LINE):
+            powers = exp_together(scores + top, LINE, peak)
+            for line in range(TOGETHER):
+                e, at = powers[line], top + line * LINE
+                store(scores + at, e * inverse)
+                store(slopes + at, e * fma(load(slopes + at) - delta, inverse, d_total))
 
 
 @shared(MATRIX, MATRIX, i64, i64)
@@ -97,46 +106,40 @@ def add_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
 
 
 @inner
-def _read_tile(job: Record, room: Room, tile: Tile) -> None:
-    """Bring in what a tile's blocks need of its rows."""
+def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
+    """Bring in what a tile's blocks need of its rows. Are the queries and the upstream finite?"""
     batch, head, _, row, rows = tile[:5]
-    queries, upstream = floats(room.queries, room.row), floats(room.upstream, room.row)
-    stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
-    stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
-    transpose(floats(room.query_lanes, LINE), queries, rows, job.dim, 1.0)
-    transpose(floats(room.upstream_lanes, LINE), upstream, rows, job.v_dim, 1.0)
-    result, via = floats(room.result_lanes, LINE), floats(room.via, room.row)
-    pack(result, rows_of(job.out, batch, head, row), rows, job.v_dim, 1.0, via)
-    for lane in range(0, 4 * rows, VECTOR):
+    queries, upstream, via = (
+        rows_in(room, room.queries, 0),
+        rows_in(room, room.upstream, 0),
+        rows_in(room, room.via, 0),
+    )
+    finite = stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
+    pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via)
+    finite &= stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
+    pack(room.upstream_lanes, upstream, rows, padded(job.v_dim), 1.0, via)
+    out = readable(rows_of(job.out, batch, head, row), rows, job.v_dim, via)
+    for r in range(rows):
         delta = splat(0.0)
-        for at in range(lane, job.v_dim * LINE, LINE):
-            delta = fma(load(room.result_lanes + at), load(room.upstream_lanes + at), delta)
-        store(room.delta + lane, delta)
-    fill(result, job.dim, TILE, 0.0)
+        for c in range(0, job.v_dim, LANES):
+            delta = fma(load(part(out, r, c).at), load(part(upstream, r, c).at), delta)
+        write_float(room.delta + 4 * r, first_lane(lane_sum(delta)))
     offset = per_row(job, batch, head, row)
     stage(floats(room.peak, 0), floats(job.peak + offset, 0), 1, rows, 1.0)
     stage(floats(room.inverse, 0), floats(job.inverse + offset, 0), 1, rows, 1.0)
     if job.d_total:
         stage(floats(room.d_total, 0), floats(job.d_total + offset, 0), 1, rows, 1.0)
+    return finite
 
 
 @inner
 def _weights_and_slopes(job: Record, room: Room, tile: Tile, keys: Matrix, block: Block) -> None:
-    """Leave in `room.scores` the weights after dropout, and in `room.slopes` the scores' gradients."""
-    area, values = area_of(block), rows_of(job.v, tile.batch, tile.kv_head, block.key)
-    values = readable(values, block.keys, job.v_dim, floats(room.values, room.row))
+    """Leave the weights after dropout in `room.scores`, and the scores' gradients in `slopes`."""
+    area, values = area_of(block), values_of(job, room, tile, block)
     score(job, room, keys, block)
     slopes, upstream = lanes_of(room.slopes, block), lanes_of(room.upstream_lanes, block)
     matmul(
-        slopes,
-        values,
-        upstream,
-        block.keys,
-        block.vectors,
-        job.v_dim,
-        OVERWRITE,
-        UNMARKED,
-        room.wishes,
+        slopes, values, upstream, block.keys, block.rows, job.v_dim, OVERWRITE, False, room.wishes
     )
     if job.dropout_threshold >= 0:
         draw_dropout(job, room, tile, block)
@@ -147,119 +150,86 @@ def _weights_and_slopes(job: Record, room: Room, tile: Tile, keys: Matrix, block
 
 
 @inner
-def _visit(job: Record, room: Room, tile: Tile, block: Block, owned: Owned, finite: bool) -> None:
-    """Add a block to the gradients that are owned. `finite` speaks for the tile's rows."""
-    area, wishes, lane = area_of(block), room.wishes, block.lane
-    keys = rows_of(job.k, tile.batch, tile.kv_head, block.key)
-    keys = readable(keys, block.keys, job.dim, floats(room.keys, room.row))
+def _add_to_bias(job: Record, room: Room, tile: Tile, block: Block, key: int, keys: int) -> None:
+    if block.words:
+        hide(room.slopes, area_of(block), block.words, block.step, ZERO)
+    slopes = part(lanes_of(room.slopes, block), key - block.key, 0)
+    pack(room.bias, slopes, keys, padded(block.rows), 1.0, slopes)
+    d_bias = rows_of(job.d_bias, tile.batch, tile.head, tile.row + block.lane)
+    add_rows(part(d_bias, 0, key), floats(room.bias, LINE), block.rows, keys)
+
+
+@inner
+def _add_to_keys(
+    job: Record, room: Room, block: Block, owned: Owned, key: int, keys: int, marked: bool
+) -> None:
+    weights = part(lanes_of(room.scores, block), key - block.key, 0)
+    slopes = part(lanes_of(room.slopes, block), key - block.key, 0)
+    upstream, queries = (
+        rows_in(room, room.upstream, block.lane),
+        rows_in(room, room.queries, block.lane),
+    )
+    d_k, d_v = part(owned.d_k, key, 0), part(owned.d_v, key, 0)
+    matmul(d_v, weights, upstream, keys, job.v_dim, block.rows, ADD, marked, room.wishes)
+    matmul(d_k, slopes, queries, keys, job.dim, block.rows, ADD, marked, room.wishes)
+
+
+@inner
+def _visit(job: Record, room: Room, tile: Tile, block: Block, owned: Owned, careful: bool) -> None:
+    """Add a block to the gradients that are owned."""
+    area, keys, marked = (
+        area_of(block),
+        keys_of(job, room, tile, block),
+        careful and block.words != 0,
+    )
     _weights_and_slopes(job, room, tile, keys, block)
     key = max(block.key, owned.key)
-    count, rows = (
-        min(block.key + block.keys, owned.key_end) - key,
-        min(block.vectors * LANES, tile.rows - lane),
-    )
-    weights = part(floats(room.scores, LINE), key - block.key, lane)
-    slopes = part(floats(room.slopes, LINE), key - block.key, lane)
+    count = min(block.key + block.keys, owned.key_end) - key
     if job.d_bias.at and count > 0:
-        if block.words:
-            hide(room.slopes, area, block.words, block.step, ZERO)
-        via = floats(room.via, room.row)
-        transpose(via, slopes, count, rows, 1.0)
-        add_rows(
-            part(rows_of(job.d_bias, tile.batch, tile.head, tile.row + lane), 0, key),
-            via,
-            rows,
-            count,
-        )
+        _add_to_bias(job, room, tile, block, key, count)
     if job.softcap:
         multiply(room.slopes, room.bends, area)
-    careful = block.words != 0 and not (finite and all_finite(keys, block.keys, job.dim))
     if block.words:
-        hide(room.scores, area, block.words, block.step, MARK if careful else ZERO)
-        hide(room.slopes, area, block.words, block.step, MARK if careful else ZERO)
+        hide(room.scores, area, block.words, block.step, MARK if marked else ZERO)
+        hide(room.slopes, area, block.words, block.step, MARK if marked else ZERO)
     if count > 0:
-        marks = MARKS_IN_A if careful else UNMARKED
-        upstream, queries = (
-            floats(room.upstream + lane * room.row, room.row),
-            floats(room.queries + lane * room.row, room.row),
-        )
-        matmul(
-            part(owned.d_v, key, 0),
-            weights,
-            upstream,
-            count,
-            vectors_in(job.v_dim),
-            rows,
-            ADD,
-            marks,
-            wishes,
-        )
-        matmul(
-            part(owned.d_k, key, 0),
-            slopes,
-            queries,
-            count,
-            vectors_in(job.dim),
-            rows,
-            ADD,
-            marks,
-            wishes,
-        )
+        _add_to_keys(job, room, block, owned, key, count, marked)
     if owned.row <= tile.row < owned.row_end:
-        d_q, marks = lanes_of(room.result_lanes, block), MARKS_IN_B if careful else UNMARKED
-        matmul(
-            d_q,
-            transposed(keys),
-            lanes_of(room.slopes, block),
-            job.dim,
-            block.vectors,
-            block.keys,
-            ADD,
-            marks,
-            wishes,
-        )
+        accumulate(room, room.slopes, keys, job.dim, block, ADD, marked)
 
 
 @inner
 def _differentiate_tile(job: Record, room: Room, tile: Tile, owned: Owned) -> None:
-    mine, rows = owned.row <= tile.row < owned.row_end, tile.rows
-    d_q, block = rows_of(job.d_q, tile.batch, tile.head, tile.row), first_block(job, tile)
-    if block.keys == 0:
-        fill(d_q, rows * mine, job.dim, 0.0)
-        return
-    _read_tile(job, room, tile)
-    finite = all_finite(floats(room.queries, room.row), rows, job.dim)
-    finite &= all_finite(floats(room.upstream, room.row), rows, job.v_dim)
-    while block.keys:
-        following = next_block(job, tile, block)
-        if mine or (block.key < owned.key_end and owned.key < block.key + block.keys):
-            if job.bias.at:
-                block = with_bias(job, room, tile, block)
-            if block.keys:
-                _visit(job, room, tile, block, owned, finite)
-        block = following
+    mine, d_q = (
+        owned.row <= tile.row < owned.row_end,
+        rows_of(job.d_q, tile.batch, tile.head, tile.row),
+    )
+    careful = tile.stretch != tile.stop and not _read_tile(job, room, tile)
+    while True:
+        block, room.ready = first_block(job, tile), 0
+        while block.keys:
+            following = next_block(job, tile, block)
+            if mine or (block.key < owned.key_end and owned.key < block.key + block.keys):
+                if job.bias.at:
+                    block = with_bias(job, room, tile, block)
+                if block.keys:
+                    _visit(job, room, tile, block, owned, careful)
+            block = following
+        if not mine or write_result(room, d_q, tile.rows, job.dim, room.rescale) or careful:
+            break
+        # A hidden key may have spoiled the queries' gradient, and only that.
+        owned, careful = Owned(owned.row, owned.row_end, 0, 0, owned.d_k, owned.d_v), True
     if mine:
-        unpack(
-            d_q,
-            floats(room.result_lanes, LINE),
-            rows,
-            job.dim,
-            job.scale,
-            floats(room.via, room.row),
-        )
         delta = floats(job.delta + per_row(job, tile.batch, tile.head, tile.row), 0)
-        unstage(delta, floats(room.delta, 0), 1, rows)
+        unstage(delta, floats(room.delta, 0), 1, tile.rows, 0)
 
 
 @inner
 def _wish_for(job: Record, room: Room, tile: Tile, following: Tile) -> None:
-    batch, head, kv_head, row, rows = following[:5]
-    key, keys = new_keys(tile, following)
+    batch, head, _, row, rows = following[:5]
     forget(room.wishes)
-    wish(room.wishes, rows_of(job.d_v, batch, kv_head, key), keys, job.v_dim)
-    wish(room.wishes, rows_of(job.d_k, batch, kv_head, key), keys, job.dim)
-    wish(room.wishes, rows_of(job.v, batch, kv_head, key), keys, job.v_dim)
-    wish(room.wishes, rows_of(job.k, batch, kv_head, key), keys, job.dim)
+    wish_for_keys(job, room, job.d_k, job.d_v, tile, following)
+    wish_for_keys(job, room, job.k, job.v, tile, following)
     if following.stretch != following.stop:
         wish(room.wishes, rows_of(job.out, batch, head, row), rows, job.v_dim)
         wish(room.wishes, rows_of(job.d_out, batch, head, row), rows, job.v_dim)
@@ -270,14 +240,14 @@ def _wish_for(job: Record, room: Room, tile: Tile, following: Tile) -> None:
 @inner
 def _sums(gradient: Matrix, columns: int, spare: int, key: int) -> Matrix:
     """Where to sum a gradient: in itself if it can be, else with `key` at `spare`."""
-    row = vectors_in(columns) * VECTOR
+    row = 4 * padded(columns)
     return gradient if holds_vectors(gradient, columns) else floats(spare - key * row, row)
 
 
 @inner
 def _clear(job: Record, owned: Owned, key: int, end: int) -> None:
-    fill(part(owned.d_k, key, 0), end - key, vectors_in(job.dim) * LANES, 0.0)
-    fill(part(owned.d_v, key, 0), end - key, vectors_in(job.v_dim) * LANES, 0.0)
+    fill(part(owned.d_k, key, 0), end - key, padded(job.dim), 0.0)
+    fill(part(owned.d_v, key, 0), end - key, padded(job.v_dim), 0.0)
 
 
 @inner
@@ -308,9 +278,9 @@ def _differentiate_part(
         tile = following
     _clear(job, owned, cleared, end)
     if k_sums.at != d_k.at:
-        unstage(part(d_k, key, 0), part(k_sums, key, 0), end - key, job.dim)
+        unstage(part(d_k, key, 0), part(k_sums, key, 0), end - key, job.dim, 0)
     if v_sums.at != d_v.at:
-        unstage(part(d_v, key, 0), part(v_sums, key, 0), end - key, job.v_dim)
+        unstage(part(d_v, key, 0), part(v_sums, key, 0), end - key, job.v_dim, 0)
 
 
 @inner
@@ -325,6 +295,7 @@ def backward_kernel(job: Record) -> None:
     room, task = take_room(job), take_ticket(job.counters)
     tasks = job.batch // job.batch_span * (job.kv_heads // job.head_span) * job.parts
     fill(floats(room.d_total, 0), 1, TILE, 0.0)
+    fill(floats(room.rescale, 0), 1, TILE, job.scale)
     while task < tasks:
         # Knowing the next task lets its memory be fetched; near the end that would unbalance.
         early = task + 4 * job.threads < tasks

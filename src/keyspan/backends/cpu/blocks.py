@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numba
 
 from keyspan.backends.cpu.codegen import record_reader
-from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import Record
 from keyspan.backends.cpu.room import KEYS
 from keyspan.backends.cpu.simd import i64
@@ -32,7 +31,7 @@ class Block(NamedTuple):
     key: int
     keys: int  # 0 after a tile's last block
     lane: int
-    vectors: int
+    rows: int  # how many from `lane` on
     words: int  # their address, or 0 if all is visible
     step: int  # bytes from one key's word to the next
     stretch: int
@@ -84,10 +83,8 @@ def _block_from(job: Record, tile: Tile, at: int, key: int) -> Block:
     # A few keys left over would make a slow block, so the last two blocks share them.
     keys = left if left <= KEYS else KEYS if left >= KEYS + 16 else KEYS - 16
     words = job.words + 8 * (stretch.word + (key - stretch.key) * stretch.step)
-    vectors = (min(stretch.rows, tile.rows - stretch.row) + LANES - 1) // LANES
-    return Block(
-        key, keys, stretch.row, vectors, words * (stretch.word != FULL), 8 * stretch.step, at
-    )
+    rows = min(stretch.rows, tile.rows - stretch.row)
+    return Block(key, keys, stretch.row, rows, words * (stretch.word != FULL), 8 * stretch.step, at)
 
 
 @inner

@@ -1,7 +1,8 @@
 """Two ways to give Numba code a function: as LLVM instructions, or compiled once and linked."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import binding, ir
@@ -36,6 +37,32 @@ def primitive(signature: Any) -> Callable[[Function], Any]:
     return decorate
 
 
+@contextlib.contextmanager
+def rolled_loop(b: Builder, count: Value) -> Iterator[Value]:
+    """A loop of one or more turns, which yields its index and which LLVM may not unroll.
+
+    Unrolled, a loop over many rows runs out of registers for their addresses.
+    """
+    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    yield index
+    following = b.add(index, I64(1))
+    index.add_incoming(I64(0), before)
+    index.add_incoming(following, b.block)
+    latch = b.cbranch(b.icmp_signed("!=", following, count), body, after)
+    name = b.module.add_metadata([b.module.get_unique_name(body.name)])
+    name.operands = (name, b.module.add_metadata(["llvm.loop.unroll.disable"]))
+    latch.set_metadata("llvm.loop", name)
+    b.position_at_end(after)
+
+
+def opaque(b: Builder, x: Value) -> Value:
+    """`x`, by a way that LLVM cannot see through. No instruction is emitted."""
+    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [x], side_effect=False)
+
+
 def record_reader(record: Any) -> Any:
     """A primitive that takes an address for a record of this Numba type."""
     pointer = ir.ArrayType(I8, record.size).as_pointer()
@@ -47,18 +74,18 @@ def call(b: Builder, name: str, result: Any, *values: Value) -> Value:
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
 
 
-def shared(*arguments: Any) -> Callable[[Function], Any]:
-    """Compile a function once, for all the kernels that call it. It returns nothing.
+def shared(*arguments: Any, returns: Any = types.void) -> Callable[[Function], Any]:
+    """Compile a function once, for all the kernels that call it.
 
     Numba would otherwise copy it into each caller and optimise it again, up every level of calls.
     """
 
     def decorate(function: Function) -> Any:
-        name, signature = f"keyspan.{function.__name__}", types.void(*arguments)
+        name, signature = f"keyspan.{function.__name__}", returns(*arguments)
         _shared[name] = function, signature
 
-        def emit(b: Builder, *values: Value) -> None:
-            call(b, name, I8.as_pointer(), *values)
+        def emit(b: Builder, *values: Value) -> Value:
+            return call(b, name, I1 if returns == types.boolean else I8.as_pointer(), *values)
 
         return primitive(signature)(emit)
 

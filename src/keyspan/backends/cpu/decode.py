@@ -8,7 +8,7 @@ from keyspan.backends.cpu.blocks import Block, Tile, extent, first_block, next_b
 from keyspan.backends.cpu.functions import exp
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import Record, per_row, rows_of
-from keyspan.backends.cpu.matmul import ADD, MARK, MARKS_IN_A, OVERWRITE, UNMARKED, matmul
+from keyspan.backends.cpu.matmul import MARK, OVERWRITE, matmul
 from keyspan.backends.cpu.matrix import (
     LINE,
     Matrix,
@@ -16,13 +16,12 @@ from keyspan.backends.cpu.matrix import (
     fill,
     floats,
     pack,
+    padded,
     part,
-    readable,
     stage,
     unstage,
-    vectors_in,
 )
-from keyspan.backends.cpu.room import Room, take_room
+from keyspan.backends.cpu.room import Room, rows_in, take_room
 from keyspan.backends.cpu.scores import (
     LOWEST,
     NEGATIVE_INFINITY,
@@ -34,6 +33,7 @@ from keyspan.backends.cpu.scores import (
 )
 from keyspan.backends.cpu.simd import (
     VECTOR,
+    first_lane,
     fma,
     lane_maximum,
     lane_sum,
@@ -47,6 +47,7 @@ from keyspan.backends.cpu.simd import (
     write_float,
     write_int,
 )
+from keyspan.backends.cpu.tiles import values_of
 from keyspan.jit import inner
 
 # A part's state has a row for each line: its peak and its total, each in all lanes, then its sums.
@@ -79,7 +80,7 @@ def _words_by_line(job: Record, room: Room, block: Block) -> None:
 
 
 @inner
-def _fold_into_softmax(job: Record, room: Room, area: Area, state: Matrix) -> None:
+def _fold_into_softmax(room: Room, area: Area, state: Matrix) -> None:
     for line in range(area.lines):
         scores, own = room.scores + line * LINE, state.at + line * state.row
         old = peak = load(own + _PEAK)
@@ -93,45 +94,44 @@ def _fold_into_softmax(job: Record, room: Room, area: Area, state: Matrix) -> No
         rescale = exp(old - peak)
         store(own + _PEAK, peak)
         store(own + _TOTAL, fma(load(own + _TOTAL), rescale, lane_sum(added)))
-        for at in range(own + _SUMS, own + state.row, VECTOR):
-            store(at, load(at) * rescale)
+        write_float(room.rescale + 4 * line, first_lane(rescale))
+
+
+@inner
+def _read_bias(job: Record, room: Room, tile: Tile, block: Block) -> None:
+    for head in range(job.folded):
+        bias = part(rows_of(job.bias, tile.batch, tile.head + head, 0), 0, block.key)
+        stage(floats(room.bias + head * job.q_len * LINE, LINE), bias, job.q_len, block.keys, 1.0)
 
 
 @inner
 def _attend_block(job: Record, room: Room, tile: Tile, block: Block, state: Matrix) -> None:
     lines, partial = job.folded * job.q_len, block.words != 0
-    area, scores = Area(lines, 0, vectors_in(block.keys)), floats(room.scores, LINE)
+    area, scores = Area(lines, 0, padded(block.keys) // LANES), floats(room.scores, LINE)
     _words_by_line(job, room, block)
     if job.bias.at:
-        for head in range(job.folded):
-            bias = part(rows_of(job.bias, tile.batch, tile.head + head, 0), 0, block.key)
-            stage(
-                part(floats(room.bias, LINE), head * job.q_len, 0), bias, job.q_len, block.keys, 1.0
-            )
+        _read_bias(job, room, tile, block)
         some, every = hide_by_bias(room, area, room.words, 8)
         if not some:
             return
         partial = not every
-    keys, key_lanes = (
+    keys, queries = (
         rows_of(job.k, tile.batch, tile.kv_head, block.key),
-        floats(room.query_lanes, LINE),
+        rows_in(room, room.queries, 0),
     )
-    pack(key_lanes, keys, block.keys, job.dim, 1.0, floats(room.via, room.row))
-    queries = floats(room.queries, room.row)
-    matmul(
-        scores, queries, key_lanes, lines, area.vectors, job.dim, OVERWRITE, UNMARKED, room.wishes
-    )
+    pack(room.query_lanes, keys, block.keys, job.dim, 1.0, rows_in(room, room.via, 0))
+    key_lanes = floats(room.query_lanes, LINE)
+    matmul(scores, queries, key_lanes, lines, block.keys, job.dim, OVERWRITE, False, room.wishes)
     adjust(job, room, area)
     if partial or block.keys % LANES:
         hide(room.scores, area, room.words, 8, NEGATIVE_INFINITY)
-    _fold_into_softmax(job, room, area, state)
-    values = rows_of(job.v, tile.batch, tile.kv_head, block.key)
-    values, marks = readable(values, block.keys, job.v_dim, floats(room.values, room.row)), UNMARKED
-    if partial and not all_finite(values, block.keys, job.v_dim):
+    _fold_into_softmax(room, area, state)
+    values = values_of(job, room, tile, block)
+    marked = partial and not all_finite(values, block.keys, job.v_dim)
+    if marked:
         hide(room.scores, area, room.words, 8, MARK)
-        marks = MARKS_IN_A
     sums = floats(state.at + _SUMS, state.row)
-    matmul(sums, scores, values, lines, vectors_in(job.v_dim), block.keys, ADD, marks, room.wishes)
+    matmul(sums, scores, values, lines, job.v_dim, block.keys, room.rescale, marked, room.wishes)
 
 
 @inner
@@ -155,7 +155,7 @@ def _attend_part(job: Record, room: Room, tile: Tile, index: int, state: Matrix)
 
 
 @inner
-def _finish(job: Record, tile: Tile, states: Matrix) -> None:
+def _finish(job: Record, room: Room, tile: Tile, states: Matrix) -> None:
     """Merge the parts' states into the first, in order, and write the result."""
     lines = job.folded * job.q_len
     for line in range(lines):
@@ -169,9 +169,14 @@ def _finish(job: Record, tile: Tile, states: Matrix) -> None:
                 store(own + at, fma(load(own + at), old, load(other + at) * new))
         head, row = tile.head + line // job.q_len, line % job.q_len
         inverse = inverse_total(job, head, load(own + _PEAK), load(own + _TOTAL))
-        for at in range(own + _SUMS, own + states.row, VECTOR):
-            store(at, fma(load(at), inverse, splat(0.0)))
-        unstage(rows_of(job.out, tile.batch, head, row), floats(own + _SUMS, 0), 1, job.v_dim)
+        store(room.inverse, inverse)
+        unstage(
+            rows_of(job.out, tile.batch, head, row),
+            floats(own + _SUMS, 0),
+            1,
+            job.v_dim,
+            room.inverse,
+        )
         offset = per_row(job, tile.batch, head, row)
         write_float(job.peak + offset, read_float(own + _PEAK))
         write_float(job.total + offset, read_float(own + _TOTAL))
@@ -191,5 +196,5 @@ def decode_kernel(job: Record) -> None:
         states = floats(done + _COUNTER, row)
         _attend_part(job, room, tile, index, part(states, index * lines, 0))
         if job.parts == 1 or take_ticket(done) == job.parts - 1:
-            _finish(job, tile, states)
+            _finish(job, room, tile, states)
         ticket = take_ticket(job.counters)

@@ -5,15 +5,13 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba import types
 
-from keyspan.backends.cpu.codegen import I64, Builder, Value, primitive, shared
+from keyspan.backends.cpu.codegen import I64, Builder, Value, opaque, primitive, shared
 from keyspan.backends.cpu.formats import FLOAT32, read, read_some, write, write_some
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.simd import (
     INTS,
     VECTOR,
-    constant,
     differs,
-    emit_fma,
     emit_load,
     emit_splat,
     emit_store,
@@ -21,6 +19,8 @@ from keyspan.backends.cpu.simd import (
     fma,
     i64,
     load,
+    probe,
+    read_float,
     splat,
     store,
 )
@@ -64,40 +64,48 @@ transposed = primitive(MATRIX(MATRIX))(_emit_transposed)
 
 
 @inner
-def vectors_in(count: int) -> int:
-    return (count + LANES - 1) // LANES
-
-
-@inner
 def holds_vectors(m: Matrix, columns: int) -> bool:
     """Whether the rows can be loaded as they are."""
     return m.kind == FLOAT32 and m.step == 4 and columns % LANES == 0
 
 
-@shared(MATRIX, MATRIX, i64, i64, f32)
-def stage(target: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> None:
-    """Copy into scratch, times `factor`, and fill each row's last vector with zeros."""
-    kind, step, scale = source.kind, source.step, splat(factor)
+@shared(MATRIX, MATRIX, i64, i64, f32, returns=types.boolean)
+def stage(target: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> bool:
+    """Copy into scratch, times `factor`, filling each row's last vector with zeros. All finite?"""
+    kind, step, scale, found = source.kind, source.step, splat(factor), splat(0.0)
     whole = columns // LANES if step == (4 if kind == FLOAT32 else 2) else 0
     for r in range(rows):
         to, at = target.at + r * target.row, source.at + r * source.row
         for v in range(whole):
-            store(to + v * VECTOR, read(kind, at + v * LANES * step) * scale)
+            x = read(kind, at + v * LANES * step) * scale
+            store(to + v * VECTOR, x)
+            found = probe(found, x)
         for c in range(whole * LANES, columns, LANES):
-            store(to + 4 * c, read_some(kind, at + c * step, step, columns - c) * scale)
+            x = read_some(kind, at + c * step, step, columns - c) * scale
+            store(to + 4 * c, x)
+            found = probe(found, x)
+    return differs(found, splat(0.0)) == 0
 
 
-@shared(MATRIX, MATRIX, i64, i64)
-def unstage(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
-    """Copy from scratch into rows of adjacent numbers."""
-    kind, whole = target.kind, columns // LANES
+@shared(MATRIX, MATRIX, i64, i64, i64, returns=types.boolean)
+def unstage(target: Matrix, source: Matrix, rows: int, columns: int, factors: int) -> bool:
+    """Copy from scratch into a tensor, times a factor for each row if there are any. All finite?
+
+    Adding 0 removes the sign of a zero, which a hidden value could have set.
+    """
+    kind, whole, zero, found = target.kind, columns // LANES, splat(0.0), splat(0.0)
     for r in range(rows):
         to, at = target.at + r * target.row, source.at + r * source.row
+        factor = splat(read_float(factors + 4 * r)) if factors else splat(1.0)
         for v in range(whole):
-            write(kind, to + v * LANES * target.step, load(at + v * VECTOR))
+            x = fma(load(at + v * VECTOR), factor, zero)
+            write(kind, to + v * LANES * target.step, x)
+            found = probe(found, x)
         if columns % LANES:
-            last = load(at + whole * VECTOR)
-            write_some(kind, to + whole * LANES * target.step, last, columns % LANES)
+            x = fma(load(at + whole * VECTOR), factor, zero)
+            write_some(kind, to + whole * LANES * target.step, x, columns % LANES)
+            found = probe(found, x)
+    return differs(found, zero) == 0
 
 
 @shared(MATRIX, i64, i64, f32)
@@ -111,78 +119,64 @@ def fill(target: Matrix, rows: int, columns: int, value: float) -> None:
             write_some(kind, to + whole * LANES * target.step, x, columns % LANES)
 
 
-@primitive(types.void(i64, i64, i64, i64, i64, i64, f32))
-def _transpose_square(b: Builder, *arguments: Value) -> None:
-    """Rows past a count repeat the last row, so that nothing out of bounds is touched."""
-    target, target_step, target_rows, source, source_step, source_rows, factor = arguments
+def _emit_transposed_square(b: Builder, rows: list[Value]) -> list[Value]:
+    """First within groups of four lanes, where shuffles are cheap, and then the groups."""
 
-    def row(base: Value, step: Value, i: int, count: Value) -> Value:
-        last = b.sub(count, I64(1))
-        return b.add(base, b.mul(step, b.select(b.icmp_signed("<", I64(i), last), I64(i), last)))
+    def shuffled(pairs: list[tuple[Value, Value]], picks: list[int]) -> list[Value]:
+        return [b.shuffle_vector(x, y, ir.Constant(INTS, picks)) for x, y in pairs]
 
-    # Adding 0 removes the sign of a zero, which a hidden value could have set.
-    scale, half = emit_splat(b, factor), LANES // 2
-    rows = [emit_load(b, row(source, source_step, i, source_rows)) for i in range(LANES)]
-    rows = [emit_fma(b, x, scale, constant(0.0)) for x in rows]
-    zips = [
-        ir.Constant(INTS, [h + i // 2 + LANES * (i % 2) for i in range(LANES)]) for h in (0, half)
-    ]
-    for _ in range(LANES.bit_length() - 1):
-        rows = [b.shuffle_vector(rows[i], rows[i + half], z) for i in range(half) for z in zips]
-    for i in reversed(range(LANES)):
-        emit_store(b, row(target, target_step, i, target_rows), rows[i])
+    lanes, groups = range(LANES), LANES // 4
+    fours = [rows[place::4] for place in range(4)]
+    for _ in range(2):
+        zips = [[i // 4 * 4 + half + i % 4 // 2 + i % 2 * LANES for i in lanes] for half in (0, 2)]
+        pairs = [list(zip(fours[i], fours[i + 2], strict=True)) for i in range(2)]
+        fours = [shuffled(some, picks) for some in pairs for picks in zips]
+    for _ in range(groups.bit_length() - 1):
+        even, odd = ([i // 4 * 8 + i % 4 + side for i in lanes] for side in (0, 4))
+        pairs = [list(zip(four[::2], four[1::2], strict=True)) for four in fours]
+        fours = [shuffled(some, even) + shuffled(some, odd) for some in pairs]
+    return [fours[place][group] for group in range(groups) for place in range(4)]
 
 
-@shared(MATRIX, MATRIX, i64, i64, f32)
-def transpose(target: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> None:
-    """`target = factor * sourceᵀ`, for float32 matrices whose rows hold whole vectors."""
-    for r in range(0, rows, LANES):
-        for c in range(0, columns, LANES):
-            to, at = part(target, c, r).at, part(source, r, c).at
-            if rows - r >= LANES and columns - c >= LANES:
-                _transpose_square(to, target.row, LANES, at, source.row, LANES, factor)
-            else:
-                _transpose_square(to, target.row, columns - c, at, source.row, rows - r, factor)
+@primitive(types.void(i64, MATRIX, i64, f32))
+def _transpose_square(b: Builder, lanes: Value, source: Value, count: Value, factor: Value) -> None:
+    """Rows past `count` repeat the last row, so that nothing out of bounds is read."""
+    at, step, rows = b.extract_value(source, 0), b.extract_value(source, 1), []
+    for i in range(1, LANES + 1):
+        at = opaque(b, at)  # or LLVM keeps every row's address, on the stack
+        rows.append(b.fmul(emit_load(b, at), emit_splat(b, factor)))
+        at = b.add(at, b.select(b.icmp_signed("<", I64(i), count), step, I64(0)))
+    for i, line in enumerate(_emit_transposed_square(b, rows)):
+        emit_store(b, b.add(lanes, I64(i * LINE)), line)
 
 
-@shared(MATRIX, MATRIX, i64, i64, f32, MATRIX)
-def pack(
-    lanes: Matrix, source: Matrix, rows: int, columns: int, factor: float, via: Matrix
-) -> None:
-    """Lay a tensor's rows along the lanes of scratch. `via` is room for them as float32."""
+@shared(i64, MATRIX, i64, i64, f32, MATRIX)
+def pack(lanes: int, source: Matrix, rows: int, columns: int, factor: float, via: Matrix) -> None:
+    """Lay rows along the lanes, a line for each column. `via` is room for them as float32."""
     if not holds_vectors(source, columns):
         stage(via, source, rows, columns, 1.0)
         source = via
-    transpose(lanes, source, rows, columns, factor)
-
-
-@shared(MATRIX, MATRIX, i64, i64, f32, MATRIX)
-def unpack(
-    target: Matrix, lanes: Matrix, rows: int, columns: int, factor: float, via: Matrix
-) -> None:
-    """Undo `pack`."""
-    direct = holds_vectors(target, columns)
-    transpose(target if direct else via, lanes, columns, rows, factor)
-    if not direct:
-        unstage(target, via, rows, columns)
+    for r in range(0, rows, LANES):
+        for c in range(0, columns, LANES):
+            if rows - r >= LANES:
+                _transpose_square(lanes + c * LINE + 4 * r, part(source, r, c), LANES, factor)
+            else:
+                _transpose_square(lanes + c * LINE + 4 * r, part(source, r, c), rows - r, factor)
 
 
 @inner
 def all_finite(m: Matrix, rows: int, columns: int) -> bool:
     """For a float32 matrix whose rows hold whole vectors."""
-    zero = even = odd = splat(0.0)
-    for r in range(0, rows, 2):
-        one, other, first, second = (
-            part(m, r, 0).at,
-            part(m, min(r + 1, rows - 1), 0).at,
-            zero,
-            zero,
-        )
-        for v in range(vectors_in(columns)):
-            first = fma(load(one + v * VECTOR), zero, first)
-            second = fma(load(other + v * VECTOR), zero, second)
-        even, odd = even + first, odd + second
-    return differs(even + odd, zero) == 0
+    found = splat(0.0)
+    for r in range(rows):
+        for c in range(0, columns, LANES):
+            found = probe(found, load(part(m, r, c).at))
+    return differs(found, splat(0.0)) == 0
+
+
+@inner
+def padded(columns: int) -> int:
+    return (columns + LANES - 1) & -LANES
 
 
 @inner

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from keyspan.backends.cpu.codegen import record_reader
-from keyspan.backends.cpu.matrix import LINE
+from keyspan.backends.cpu.matrix import LINE, Matrix, floats
 from keyspan.backends.cpu.prefetch import WISHES_BYTES, forget
 from keyspan.backends.cpu.simd import take_ticket, write_int
 from keyspan.jit import inner
@@ -18,11 +18,18 @@ KEYS = 64  # the most keys in a block
 _LINES = ("peak", "total", "rescale", "inverse", "delta", "d_total")
 _LISTS = ("words", "wishes")  # a word for each key of a block; what to prefetch
 _BLOCKS = ("scores", "slopes", "bias", "bends", "keep")  # a line for each key of a block
-_LANES = ("query_lanes", "upstream_lanes", "result_lanes")  # a line for each column of a head
-_ROWS = ("queries", "upstream", "keys", "values", "via")  # float32 rows, `row` bytes apart
+_LANES = ("query_lanes", "upstream_lanes")  # a line for each column of a head
+_ROWS = (
+    "queries",
+    "upstream",
+    "result",
+    "keys",
+    "values",
+    "via",
+)  # float32 rows, `row` bytes apart
 _AREAS = (*_LINES, *_LISTS, *_BLOCKS, *_LANES, *_ROWS)
 
-ROOM = numba.from_dtype(np.dtype([(name, np.int64) for name in (*_AREAS, "spare", "row")]))
+ROOM = numba.from_dtype(np.dtype([(name, np.int64) for name in (*_AREAS, "spare", "row", "ready")]))
 Room = Any
 
 _GAP = 320  # between areas, so that their lines do not all fall in the same sets of the cache
@@ -45,6 +52,12 @@ def room_bytes(dim: int, v_dim: int) -> int:
 
 _compiled_sizes = inner(_sizes)
 _room_at = record_reader(ROOM)
+
+
+@inner
+def rows_in(room: Room, area: int, row: int) -> Matrix:
+    """An area of rows, from `row` on."""
+    return floats(area + row * room.row, room.row)
 
 
 @inner

@@ -12,12 +12,12 @@ from numba import types
 from keyspan.backends import dropout
 from keyspan.backends.cpu.blocks import BLOCK_TYPE, TILE_TYPE, Block, Tile
 from keyspan.backends.cpu.codegen import shared
-from keyspan.backends.cpu.functions import exp, keep_factors, row_hashes, tanh
+from keyspan.backends.cpu.functions import TOGETHER, exp, keep_factors, row_hashes, tanh
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import JOB, Record, rows_of
-from keyspan.backends.cpu.matmul import OVERWRITE, UNMARKED, matmul
+from keyspan.backends.cpu.matmul import OVERWRITE, matmul
 from keyspan.backends.cpu.matrix import LINE, Matrix, floats, pack, part
-from keyspan.backends.cpu.room import ROOM, Room
+from keyspan.backends.cpu.room import ROOM, Room, rows_in
 from keyspan.backends.cpu.simd import (
     VECTOR,
     Vector,
@@ -54,7 +54,7 @@ AREA = types.NamedUniTuple(i64, 3, Area)
 
 @inner
 def area_of(block: Block) -> Area:
-    return Area(block.keys, block.lane, block.vectors)
+    return Area(block.keys, block.lane, (block.rows + LANES - 1) // LANES)
 
 
 @inner
@@ -66,11 +66,14 @@ def lanes_of(at: int, block: Block) -> Matrix:
 @shared(i64, AREA, i64, i64, i64)
 def hide(scores: int, area: Area, words: int, step: int, bits: int) -> None:
     """Write the float with these `bits` where a line's word has no bit."""
-    value = splat_bits(bits)
+    value, common = splat_bits(bits), -1
     for line in range(area.lines):
-        word, at = read_int(words + line * step) >> area.lane, scores + line * LINE + 4 * area.lane
-        for v in range(area.vectors):
-            store(at + v * VECTOR, choose(word >> v * LANES, load(at + v * VECTOR), value))
+        common &= read_int(words + line * step)
+    for lane in range(area.lane, area.lane + area.vectors * LANES, LANES):
+        if ~common >> lane & (1 << LANES) - 1:
+            for line in range(area.lines):
+                at = scores + line * LINE + 4 * lane
+                store(at, choose(read_int(words + line * step) >> lane, load(at), value))
 
 
 @shared(i64, i64, AREA, f32)
@@ -102,6 +105,13 @@ def multiply(target: int, factors: int, area: Area) -> None:
 
 
 @inner
+def round_up(scores: int, lines: int) -> None:
+    """Add hidden scores to a column of vectors, until `exp_together` can take it in whole steps."""
+    for line in range(lines, (lines + TOGETHER - 1) & -TOGETHER):
+        store(scores + line * LINE, splat(-math.inf))
+
+
+@inner
 def hide_by_bias(room: Room, area: Area, words: int, step: int) -> tuple[bool, bool]:
     """Put in `room.words` what both `words` and `room.bias` allow. Is any, and is all, visible?"""
     hidden, every = splat(-math.inf), (-2 << area.vectors * LANES - 1) ^ -1
@@ -120,12 +130,11 @@ def hide_by_bias(room: Room, area: Area, words: int, step: int) -> tuple[bool, b
 @inner
 def with_bias(job: Record, room: Room, tile: Tile, block: Block) -> Block:
     """Read a block's bias. The block returned hides its `-inf`, and has no keys if all is."""
-    key, keys, lane, vectors, words, step, stretch = block
+    key, keys, lane, rows, words, step, stretch = block
     bias = part(rows_of(job.bias, tile.batch, tile.head, tile.row + lane), 0, key)
-    rows, via = min(vectors * LANES, tile.rows - lane), floats(room.via, room.row)
-    pack(lanes_of(room.bias, block), bias, rows, keys, 1.0, via)
+    pack(room.bias + 4 * lane, bias, rows, keys, 1.0, rows_in(room, room.via, 0))
     some, every = hide_by_bias(room, area_of(block), words, step)
-    return Block(key, keys * some, lane, vectors, room.words * (not every), 8, stretch)
+    return Block(key, keys * some, lane, rows, room.words * (not every), 8, stretch)
 
 
 @inner
@@ -141,9 +150,7 @@ def adjust(job: Record, room: Room, area: Area) -> None:
 def score(job: Record, room: Room, keys: Matrix, block: Block) -> None:
     """A block's scores, hidden ones included, from the packed queries."""
     scores, queries = lanes_of(room.scores, block), lanes_of(room.query_lanes, block)
-    matmul(
-        scores, keys, queries, block.keys, block.vectors, job.dim, OVERWRITE, UNMARKED, room.wishes
-    )
+    matmul(scores, keys, queries, block.keys, block.rows, job.dim, OVERWRITE, False, room.wishes)
     adjust(job, room, area_of(block))
 
 
@@ -155,7 +162,7 @@ def draw_dropout(job: Record, room: Room, tile: Tile, block: Block) -> None:
     key_hashes, keep = room.via, room.keep
     for j in range(block.keys):
         write_int(key_hashes + 8 * j, _mix(block.key + j + 1))
-    for lane in range(block.lane, block.lane + block.vectors * LANES, LANES):
+    for lane in range(block.lane, block.lane + block.rows, LANES):
         rows = row_hashes(head_hash, tile.row + lane)
         for j in range(block.keys):
             factors = keep_factors(rows, read_int(key_hashes + 8 * j), threshold, kept)

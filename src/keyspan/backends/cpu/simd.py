@@ -79,6 +79,7 @@ store = primitive(types.void(i64, vector))(emit_store)
 splat = primitive(vector(f32))(emit_splat)
 fma = primitive(vector(vector, vector, vector))(emit_fma)
 maximum = primitive(vector(vector, vector))(emit_maximum)
+first_lane = primitive(f32(vector))(lambda b, x: b.extract_element(x, I32(0)))
 read_float = primitive(f32(i64))(lambda b, at: emit_load(b, at, F32))
 read_int = primitive(i64(i64))(lambda b, at: emit_load(b, at, I64))
 read_int32 = primitive(i64(i64))(lambda b, at: b.sext(emit_load(b, at, I32), I64))
@@ -103,6 +104,12 @@ def choose(b: Builder, bits: Value, x: Value, y: Value) -> Value:
 def differs(b: Builder, x: Value, y: Value) -> Value:
     """Bit `i` is set where lane `i` differs, as NaN does from everything."""
     return _emit_bits(b, b.fcmp_unordered("!=", x, y))
+
+
+@primitive(vector(vector, vector))
+def probe(b: Builder, so_far: Value, x: Value) -> Value:
+    """`so_far`, which stays 0 for as long as every `x` is finite."""
+    return b.bitcast(b.or_(b.bitcast(so_far, INTS), b.bitcast(b.fsub(x, x), INTS)), FLOATS)
 
 
 @primitive(vector(vector))

@@ -1,0 +1,65 @@
+"""What the forward and backward passes do alike for a tile."""
+
+from keyspan.backends.cpu.blocks import Block, Tile, extent
+from keyspan.backends.cpu.job import Record, rows_of
+from keyspan.backends.cpu.matmul import OVERWRITE, matmul
+from keyspan.backends.cpu.matrix import Matrix, fill, padded, part, readable, transposed, unstage
+from keyspan.backends.cpu.prefetch import wish
+from keyspan.backends.cpu.room import KEYS, Room, rows_in
+from keyspan.backends.cpu.scores import lanes_of
+from keyspan.jit import inner
+
+
+@inner
+def keys_of(job: Record, room: Room, tile: Tile, block: Block) -> Matrix:
+    keys = rows_of(job.k, tile.batch, tile.kv_head, block.key)
+    return readable(keys, block.keys, job.dim, rows_in(room, room.keys, 0))
+
+
+@inner
+def values_of(job: Record, room: Room, tile: Tile, block: Block) -> Matrix:
+    values = rows_of(job.v, tile.batch, tile.kv_head, block.key)
+    return readable(values, block.keys, job.v_dim, rows_in(room, room.values, 0))
+
+
+@inner
+def make_ready(room: Room, rows: int, columns: int) -> None:
+    """`room.ready` rows of `room.result` hold sums. Start the others up to `rows` at zero."""
+    if rows > room.ready:
+        fill(rows_in(room, room.result, room.ready), rows - room.ready, padded(columns), 0.0)
+        room.ready = rows
+
+
+@inner
+def accumulate(
+    room: Room, weights: int, rows: Matrix, columns: int, block: Block, keep: int, marked: bool
+) -> None:
+    """Add a block's weighted `rows`, one for each of its keys, to `room.result`."""
+    end = block.lane + block.rows
+    if block.lane >= room.ready:
+        make_ready(room, block.lane, columns)
+        room.ready, keep = end, OVERWRITE
+    make_ready(room, end, columns)
+    result, factors = rows_in(room, room.result, block.lane), transposed(lanes_of(weights, block))
+    matmul(result, factors, rows, block.rows, columns, block.keys, keep, marked, room.wishes)
+
+
+@inner
+def write_result(room: Room, target: Matrix, rows: int, columns: int, factors: int) -> bool:
+    """Write `room.result`, times a factor for each row, and return whether it is finite."""
+    if room.ready < rows:
+        fill(part(target, room.ready, 0), rows - room.ready, columns, 0.0)
+    return unstage(target, rows_in(room, room.result, 0), room.ready, columns, factors)
+
+
+@inner
+def wish_for_keys(
+    job: Record, room: Room, k: Record, v: Record, tile: Tile, following: Tile
+) -> None:
+    """Ask for the first few rows of `k` and `v` that the following tile needs and this does not."""
+    key, end = extent(following)
+    if following.batch == tile.batch and following.kv_head == tile.kv_head:
+        key = max(key, extent(tile)[1])
+    keys = min(end - key, 4 * KEYS)
+    wish(room.wishes, rows_of(v, following.batch, following.kv_head, key), keys, job.v_dim)
+    wish(room.wishes, rows_of(k, following.batch, following.kv_head, key), keys, job.dim)
