@@ -1,6 +1,7 @@
 """Seeds for every test, and the examples in Markdown pages as tests."""
 
 import contextlib
+import os
 import re
 
 import pytest
@@ -9,6 +10,11 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the contract suite puts its tensors")
+
+
+def pytest_configure(config):
+    # Triton reads this when it is first imported, which other libraries do during collection.
+    os.environ["TRITON_INTERPRET"] = str(int(config.getoption("--device") == "cpu"))
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import torch
 from benchmarks.race import processor
 
 # Each is a module with a `main()`.
-NAMES = ["grid", "layers", "hf", "distributed", "portable"]
+NAMES = "grid singles features softmax decode new_mask interfaces resources layers hf distributed portable".split()
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="name", help=f"any of: {' '.join(NAMES)}")

@@ -16,6 +16,7 @@ _OPTIONS = {"error_model": "numpy"}
 
 # For functions that only compiled code calls. They are compiled when that code is.
 inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 
 
 @functools.cache

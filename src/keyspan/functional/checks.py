@@ -13,7 +13,7 @@ from keyspan.arguments import as_tensor
 from keyspan.backends.contract import sum_dtype
 from keyspan.limits import check_shape
 from keyspan.mask import Mask, fits
-from keyspan.ops.common import autocast, autocasts
+from keyspan.ops.common import autocast
 from keyspan.spans import Shape
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -37,24 +37,30 @@ def _check_like_q(name: str, x: Tensor, q: Tensor, also: torch.dtype | None = No
         )
 
 
-def read_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Shape]:
-    """The inputs after autocast, and the shape of their scores."""
+def _read_each(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_floats(name, x)
-        if x.ndim != 4 or x.shape[3] == 0:
+        if x.ndim != 4:
             raise ValueError(
-                f"{name} is {tuple(x.shape)}. Pass (batch, heads, length, dim) with dim > 0: "
+                f"{name} is {tuple(x.shape)}. Pass (batch, heads, length, dim): "
                 f"{name}[:, None] adds an axis for one head."
             )
-    if autocasts(q.device.type):
+    if torch._C._is_any_autocast_enabled() or not q.is_cpu:
         q, k, v = autocast(q), autocast(k), autocast(v)
     _check_like_q("k", k, q)
     _check_like_q("v", v, q)
+    return q, k, v
+
+
+def read_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Shape]:
+    """The inputs after autocast, and the shape of their scores."""
+    q, k, v = _read_each(q, k, v)
     (batch, heads, q_len, dim), (k_batch, kv_heads, kv_len, k_dim) = q.shape, k.shape
-    if k_batch != batch or k_dim != dim or v.shape[:3] != (batch, kv_heads, kv_len):
+    *v_rows, v_dim = v.shape
+    if k_batch != batch or k_dim != dim or v_rows != [batch, kv_heads, kv_len] or 0 in (dim, v_dim):
         raise ValueError(
             f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}. Give all one "
-            "batch, q and k one dim, and k and v the same heads and length."
+            "batch, q and k one dim, and k and v the same heads and length. No dim may be 0."
         )
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(
@@ -75,7 +81,7 @@ def broadcasts(x: Tensor, shape: Sequence[int]) -> bool:
 
 
 def read_mask(mask: Any, shape: Sequence[int], ndim: int = 4) -> Tensor | None:
-    """`mask` as the operators take it, for scores that have `shape` once their `ndim` axes are 4."""
+    """`mask` as the operators take it, for scores of `ndim` axes whose 4-D form has `shape`."""
     if mask is None:
         return None
     if isinstance(mask, Mask):
@@ -163,6 +169,8 @@ def _added_to_scores(name: str, x: Tensor, q: Tensor) -> Tensor:
 
 
 def _number(name: str, value: Any) -> float:
+    if type(value) is float and -math.inf < value < math.inf:
+        return value
     if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | Real):

@@ -80,7 +80,7 @@ def _read_masks(
 
 
 def _aligned(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """At least four axes each, with equal ones before the heads, and heads as `attention` has them."""
+    """Four axes or more, equal before the heads, and heads as `attention` takes them."""
     if q.ndim >= 4 and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return q, k, v
     shapes = f"query is {tuple(q.shape)}, key is {tuple(k.shape)} and value is {tuple(v.shape)}"

@@ -1,12 +1,14 @@
 """`keyspan::attention`, which returns `(out, peak, total)`, and its gradient."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype
-from keyspan.ops.common import backend_module, read_mask, register
+from keyspan.ops.common import backend_module, read_mask
+from keyspan.ops.operator import Operator
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias, Tensor? sinks, Tensor? seed, "
@@ -16,21 +18,23 @@ _TENSORS = 7  # how many of them are tensors
 
 
 def problem_of(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Problem:
-    return Problem(q, k, v, read_mask(mask, (*q.shape[:3], k.shape[2])), *rest)
+    batch, heads, q_len, _ = q.shape
+    return Problem(q, k, v, read_mask(mask, (batch, heads, q_len, k.shape[2])), *rest)
 
 
 def _empty_rows(like: Tensor, dim: int) -> Tensor:
     """Heads stay inside positions where `like` has them so, which saves its user a copy."""
     batch, heads, length, _ = like.shape
-    if 0 < like.stride(1) < like.stride(2) and heads > 1 and length > 1:
+    if length > 1 and heads > 1 and 0 < like.stride(1) < like.stride(2):
         return like.new_empty_strided(
             (batch, heads, length, dim), (length * heads * dim, dim, heads * dim, 1)
         )
-    return like.new_empty((batch, heads, length, dim))
+    return like.new_empty(batch, heads, length, dim)
 
 
-def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Result:
-    peak = q.new_empty(q.shape[:3], dtype=sum_dtype(q.dtype))
+def _empty_result(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Result:
+    batch, heads, q_len, _ = q.shape
+    peak = q.new_empty(batch, heads, q_len, dtype=sum_dtype(q.dtype))
     return Result(_empty_rows(q, v.shape[3]), peak, torch.empty_like(peak))
 
 
@@ -46,7 +50,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     q, k, v, _, bias, *_, peak, _, _, _, _, wants_bias = arguments
     rows = [_empty_rows(x, x.shape[3]) for x in (q, k, v)]
-    return *rows, peak.new_zeros(bias.shape if wants_bias else 0), torch.empty_like(peak)
+    return *rows, peak.new_zeros(bias.shape if wants_bias else 0), torch.zeros_like(peak)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -61,7 +65,6 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
         Upstream(d_out, None if d_total is None else d_total.contiguous(), inverse.contiguous()),
         Gradients(d_q, d_k, d_v, d_bias if wants_bias else None, delta),
     )
-    delta.masked_fill_(total == 0, 0)
     return gradients
 
 
@@ -79,15 +82,15 @@ def _differentiate(
     bias, sinks = inputs[4:6]
     wants_bias, wants_sinks = ctx.needs_input_grad[4:6]
     per_key = wants_bias and bias.shape[3] > 1
-    empty = total == 0
     whole = total if sinks is None else total + (sinks[:, None] - peak).exp()
-    inverse = whole.reciprocal().masked_fill(empty, 0)
+    inverse = whole.reciprocal().nan_to_num(math.nan, 0)  # a total is 0, or else at least 1
     d_out = torch.zeros_like(out) if d_out is None else d_out
     d_q, d_k, d_v, d_bias, delta = attention_backward(
         *inputs, *ctx.options, out, peak, total, d_out, d_total, inverse, per_key
     )
     d_sinks = None
     if wants_sinks or (wants_bias and not per_key):
+        empty = total == 0
         # Raising all of a row's scores moves its output as lowering its sink would.
         shift = delta * (0 if sinks is None else (sinks[:, None] - peak - total.log()).sigmoid())
         shift = shift.masked_fill(empty, 0)
@@ -99,14 +102,14 @@ def _differentiate(
     return d_q, d_k, d_v, None, d_bias, d_sinks, *[None] * 5
 
 
-attention = register(
+attention = Operator(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     _forward,
     lambda *arguments: tuple(_empty_result(*arguments)),
     _differentiate,
     _save,
 )
-attention_backward = register(
+attention_backward = Operator(
     f"attention_backward({_ARGUMENTS}, Tensor out, Tensor peak, Tensor total, Tensor d_out, "
     "Tensor? d_total, Tensor inverse, bool wants_bias) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,

@@ -2,8 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,32 +13,6 @@ from keyspan import spans
 from keyspan.mask import fits
 from keyspan.packing import unpack
 from keyspan.spans import Spans
-
-# Not torch.library.custom_op: its first call imports the compiler, and each costs 10 µs more.
-_library = torch.library.Library("keyspan", "FRAGMENT")
-
-
-def _no_gradient(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise RuntimeError(
-        "keyspan's fused kernels have no second derivative. "
-        'ks.attention(..., backend="reference") has one.'
-    )
-
-
-def register(
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    backward: Callable[..., Any] = _no_gradient,
-    save: Callable[..., None] | None = None,
-) -> Any:
-    """Define an operator for all devices, and return it."""
-    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.keyspan, name).default
-    torch.library.register_fake(operator, fake, lib=_library)
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
-    return operator
 
 
 @functools.cache
@@ -67,10 +41,11 @@ def read_mask(mask: Tensor | None, shape: Sequence[int]) -> Spans | Tensor:
 def autocast(x: Tensor) -> Tensor:
     """`x` in the type that autocast gives the inputs of PyTorch's attention."""
     device = x.device.type
-    if x.is_floating_point() and x.dtype != torch.float64 and autocasts(device):
+    if (
+        x.is_floating_point()
+        and x.dtype != torch.float64
+        and torch.amp.is_autocast_available(device)
+        and torch.is_autocast_enabled(device)
+    ):
         return x.to(torch.get_autocast_dtype(device))
     return x
-
-
-def autocasts(device: str) -> bool:
-    return device != "meta" and torch.is_autocast_enabled(device)

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from keyspan.ops.common import backend_module, read_mask, register
+from keyspan.ops.common import backend_module, read_mask
+from keyspan.ops.operator import Operator
 
 
 def _empty(scores: Tensor, *_: Any) -> Tensor:
@@ -23,13 +24,13 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor | None], output: Tensor) -> Non
     ctx.save_for_backward(output, inputs[1])
 
 
-masked_softmax = register(
+masked_softmax = Operator(
     "masked_softmax(Tensor scores, Tensor? mask) -> Tensor",
     _run,
     _empty,
     lambda ctx, upstream: (masked_softmax_backward(*ctx.saved_tensors, upstream), None),
     _save,
 )
-masked_softmax_backward = register(
+masked_softmax_backward = Operator(
     "masked_softmax_backward(Tensor weights, Tensor? mask, Tensor upstream) -> Tensor", _run, _empty
 )

@@ -86,7 +86,7 @@ def _reach(word: int, grain: int) -> int:
 def _gather_short(
     changes: Array, count: int, at: int, start: int, grain: int, words: Array
 ) -> tuple[int, int]:
-    """Write one word a key from `start` on while the same rows are live. Return the end and them."""
+    """Write words from `start` on while the same rows are live. Return the end, and those."""
     key = end = start
     reach = _reach(changes[at, 1], grain)
     while at + 1 < count:

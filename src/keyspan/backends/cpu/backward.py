@@ -23,7 +23,7 @@ from keyspan.backends.cpu.matrix import (
     LINE,
     MATRIX,
     Matrix,
-    fill,
+    clear,
     floats,
     holds_vectors,
     pack,
@@ -115,9 +115,9 @@ def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
         rows_in(room, room.via, 0),
     )
     finite = stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
-    pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via)
+    pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via, 0)
     finite &= stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
-    pack(room.upstream_lanes, upstream, rows, padded(job.v_dim), 1.0, via)
+    pack(room.upstream_lanes, upstream, rows, padded(job.v_dim), 1.0, via, 0)
     out = readable(rows_of(job.out, batch, head, row), rows, job.v_dim, via)
     for r in range(rows):
         delta = splat(0.0)
@@ -154,7 +154,7 @@ def _add_to_bias(job: Record, room: Room, tile: Tile, block: Block, key: int, ke
     if block.words:
         hide(room.slopes, area_of(block), block.words, block.step, ZERO)
     slopes = part(lanes_of(room.slopes, block), key - block.key, 0)
-    pack(room.bias, slopes, keys, padded(block.rows), 1.0, slopes)
+    pack(room.bias, slopes, keys, padded(block.rows), 1.0, slopes, 0)
     d_bias = rows_of(job.d_bias, tile.batch, tile.head, tile.row + block.lane)
     add_rows(part(d_bias, 0, key), floats(room.bias, LINE), block.rows, keys)
 
@@ -245,9 +245,9 @@ def _sums(gradient: Matrix, columns: int, spare: int, key: int) -> Matrix:
 
 
 @inner
-def _clear(job: Record, owned: Owned, key: int, end: int) -> None:
-    fill(part(owned.d_k, key, 0), end - key, padded(job.dim), 0.0)
-    fill(part(owned.d_v, key, 0), end - key, padded(job.v_dim), 0.0)
+def _start_sums(job: Record, owned: Owned, key: int, end: int) -> None:
+    clear(part(owned.d_k, key, 0), end - key, padded(job.dim))
+    clear(part(owned.d_v, key, 0), end - key, padded(job.v_dim))
 
 
 @inner
@@ -272,11 +272,11 @@ def _differentiate_part(
         first, last = extent(tile)
         if row <= tile.row < row_end or (first < end and key < last):
             _wish_for(job, room, tile, following)
-            _clear(job, owned, cleared, min(last, end))  # just in time, while they are in the cache
+            _start_sums(job, owned, cleared, min(last, end))  # just in time, while they are in the cache
             cleared = max(cleared, min(last, end))
             _differentiate_tile(job, room, tile, owned)
         tile = following
-    _clear(job, owned, cleared, end)
+    _start_sums(job, owned, cleared, end)
     if k_sums.at != d_k.at:
         unstage(part(d_k, key, 0), part(k_sums, key, 0), end - key, job.dim, 0)
     if v_sums.at != d_v.at:
@@ -294,8 +294,9 @@ def backward_kernel(job: Record) -> None:
     """Take tasks until none is left. One that shares a bias's gradient spans all who share it."""
     room, task = take_room(job), take_ticket(job.counters)
     tasks = job.batch // job.batch_span * (job.kv_heads // job.head_span) * job.parts
-    fill(floats(room.d_total, 0), 1, TILE, 0.0)
-    fill(floats(room.rescale, 0), 1, TILE, job.scale)
+    for lane in range(0, LINE, VECTOR):
+        store(room.d_total + lane, splat(0.0))
+        store(room.rescale + lane, splat(job.scale))
     while task < tasks:
         # Knowing the next task lets its memory be fetched; near the end that would unbalance.
         early = task + 4 * job.threads < tasks

@@ -15,7 +15,9 @@ from keyspan.backends.cpu.threads import team_size
 from keyspan.plan import Plan, plan_of
 from keyspan.plan.layout import TILE
 
-_FEW_QUERIES = 8  # up to here, keys fill the lanes better than queries do
+_FEW_QUERIES = (
+    8  # up to here, keys fill the lanes better than queries do; more, if heads share them
+)
 _PART_KEYS, _MOST_PARTS = 2048, 16  # by the length alone, so that bits do not depend on the batch
 
 
@@ -26,7 +28,8 @@ def _team(problem: Problem) -> int:
 
 def forward(problem: Problem, result: Result) -> None:
     plan = plan_of(problem.mask, GRAIN)
-    if problem.q.shape[2] <= _FEW_QUERIES and problem.seed is None:
+    (_, heads, q_len, _), kv_heads = problem.q.shape, problem.k.shape[1]
+    if q_len <= (_FEW_QUERIES if heads == kv_heads else GRAIN) and problem.seed is None:
         _decode(problem, result, plan)
     else:
         will_be_filled(result.out)

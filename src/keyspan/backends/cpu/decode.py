@@ -13,7 +13,7 @@ from keyspan.backends.cpu.matrix import (
     LINE,
     Matrix,
     all_finite,
-    fill,
+    clear,
     floats,
     pack,
     padded,
@@ -21,6 +21,7 @@ from keyspan.backends.cpu.matrix import (
     stage,
     unstage,
 )
+from keyspan.backends.cpu.prefetch import forget, wish
 from keyspan.backends.cpu.room import Room, rows_in, take_room
 from keyspan.backends.cpu.scores import (
     LOWEST,
@@ -105,7 +106,16 @@ def _read_bias(job: Record, room: Room, tile: Tile, block: Block) -> None:
 
 
 @inner
-def _attend_block(job: Record, room: Room, tile: Tile, block: Block, state: Matrix) -> None:
+def _wish_for(job: Record, room: Room, tile: Tile, block: Block) -> None:
+    forget(room.wishes)
+    wish(room.wishes, rows_of(job.v, tile.batch, tile.kv_head, block.key), block.keys, job.v_dim)
+    wish(room.wishes, rows_of(job.k, tile.batch, tile.kv_head, block.key), block.keys, job.dim)
+
+
+@inner
+def _attend_block(
+    job: Record, room: Room, tile: Tile, block: Block, state: Matrix
+) -> None:
     lines, partial = job.folded * job.q_len, block.words != 0
     area, scores = Area(lines, 0, padded(block.keys) // LANES), floats(room.scores, LINE)
     _words_by_line(job, room, block)
@@ -115,12 +125,9 @@ def _attend_block(job: Record, room: Room, tile: Tile, block: Block, state: Matr
         if not some:
             return
         partial = not every
-    keys, queries = (
-        rows_of(job.k, tile.batch, tile.kv_head, block.key),
-        rows_in(room, room.queries, 0),
-    )
-    pack(room.query_lanes, keys, block.keys, job.dim, 1.0, rows_in(room, room.via, 0))
-    key_lanes = floats(room.query_lanes, LINE)
+    keys, via = rows_of(job.k, tile.batch, tile.kv_head, block.key), rows_in(room, room.via, 0)
+    pack(room.query_lanes, keys, block.keys, job.dim, 1.0, via, room.wishes)
+    queries, key_lanes = rows_in(room, room.queries, 0), floats(room.query_lanes, LINE)
     matmul(scores, queries, key_lanes, lines, block.keys, job.dim, OVERWRITE, False, room.wishes)
     adjust(job, room, area)
     if partial or block.keys % LANES:
@@ -138,8 +145,9 @@ def _attend_block(job: Record, room: Room, tile: Tile, block: Block, state: Matr
 def _attend_part(job: Record, room: Room, tile: Tile, index: int, state: Matrix) -> None:
     """The blocks that start in part `index` of the keys that the tile sees."""
     lines, queries = job.folded * job.q_len, floats(room.queries, room.row)
-    fill(state, lines, state.row // 4, 0.0)
-    fill(state, lines, LANES, LOWEST)
+    clear(state, lines, state.row // 4)
+    for line in range(lines):
+        store(part(state, line, 0).at + _PEAK, splat(LOWEST))
     for head in range(job.folded):
         rows = rows_of(job.q, tile.batch, tile.head + head, 0)
         stage(part(queries, head * job.q_len, 0), rows, job.q_len, job.dim, job.scale)
@@ -150,6 +158,7 @@ def _attend_part(job: Record, room: Room, tile: Tile, index: int, state: Matrix)
     while block.keys and block.key < end:
         following = next_block(job, tile, block)
         if block.key >= start:
+            _wish_for(job, room, tile, following)
             _attend_block(job, room, tile, block, state)
         block = following
 

@@ -20,6 +20,7 @@ from keyspan.backends.cpu.simd import (
     i64,
     vector,
 )
+from keyspan.jit import inlined
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -70,7 +71,7 @@ def _narrow(b: Builder, kind: int, x: Value) -> Value:
 
 
 def _for_kind(b: Builder, kind: Value, emit: Callable[[int, Any], Value | None]) -> Value:
-    """Branch on `kind` to `emit(kind, its vector type)`. LLVM lifts the branch out of loops."""
+    """Branch on `kind` to `emit(kind, its vector type)`."""
     result = cgutils.alloca_once_value(b, constant(0.0))
     done = b.append_basic_block()
     switch = b.switch(kind, done)
@@ -146,3 +147,15 @@ def write_some(b: Builder, kind: Value, at: Value, x: Value, count: Value) -> No
         call(b, name, ir.VoidType(), _narrow(b, case, x), pointer, I32(1), _first(b, count))
 
     _for_kind(b, kind, emit)
+
+
+def for_each_kind(function: Callable[..., Any]) -> Any:
+    """Give `function(kind, ...)` a copy for each kind, so that its loops hold no branch on it."""
+    body = inlined(function)
+
+    def dispatch(kind: int, *arguments: Any) -> Any:
+        if kind == FLOAT32:
+            return body(FLOAT32, *arguments)
+        return body(BFLOAT16, *arguments) if kind == BFLOAT16 else body(FLOAT16, *arguments)
+
+    return inlined(dispatch)

@@ -109,7 +109,7 @@ def _attend_blocks(job: Record, room: Room, tile: Tile, careful: bool) -> bool:
 def _attend_tile(job: Record, room: Room, tile: Tile) -> None:
     if tile.stretch != tile.stop:
         queries, via = rows_of(job.q, tile.batch, tile.head, tile.row), rows_in(room, room.via, 0)
-        pack(room.query_lanes, queries, tile.rows, job.dim, job.scale, via)
+        pack(room.query_lanes, queries, tile.rows, job.dim, job.scale, via, 0)
     for careful in (False, True):  # clean input pays for no care
         if _attend_blocks(job, room, tile, careful):
             break

@@ -41,8 +41,8 @@ Cells = list[list[Value]]
 
 OVERWRITE, ADD = 0, 1  # any other `keep` is the address of a factor for each row of the old C
 
-# 0 * NaN is NaN, so a weight of 0 does not hide a value that is not finite. Then hidden cells of A are
-# replaced by this signalling NaN, which no arithmetic yields, and the product skips them.
+# 0 * NaN is NaN, so a weight of 0 does not hide a value that is not finite. Then the hidden cells
+# of A are replaced by this signalling NaN, which no arithmetic yields, and the product skips them.
 MARK = 0x7F80_0001
 
 

@@ -6,11 +6,13 @@ from llvmlite import ir
 from numba import types
 
 from keyspan.backends.cpu.codegen import I64, Builder, Value, opaque, primitive, shared
-from keyspan.backends.cpu.formats import FLOAT32, read, read_some, write, write_some
+from keyspan.backends.cpu.formats import BFLOAT16, FLOAT32, for_each_kind, read, read_some, write, write_some
 from keyspan.backends.cpu.host import LANES
+from keyspan.backends.cpu.prefetch import grant_some
 from keyspan.backends.cpu.simd import (
     INTS,
     VECTOR,
+    Vector,
     differs,
     emit_load,
     emit_splat,
@@ -69,54 +71,68 @@ def holds_vectors(m: Matrix, columns: int) -> bool:
     return m.kind == FLOAT32 and m.step == 4 and columns % LANES == 0
 
 
+@for_each_kind
+def _read_vectors(kind: int, target: Matrix, source: Matrix, rows: int, end: int, scale: Vector) -> Vector:
+    found, size = splat(0.0), 4 if kind == FLOAT32 else 2
+    for r in range(rows):
+        to, at = target.at + r * target.row, source.at + r * source.row
+        for c in range(0, end, LANES):
+            x = read(kind, at + size * c) * scale
+            store(to + 4 * c, x)
+            found = probe(found, x)
+    return found
+
+
 @shared(MATRIX, MATRIX, i64, i64, f32, returns=types.boolean)
 def stage(target: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> bool:
     """Copy into scratch, times `factor`, filling each row's last vector with zeros. All finite?"""
-    kind, step, scale, found = source.kind, source.step, splat(factor), splat(0.0)
-    whole = columns // LANES if step == (4 if kind == FLOAT32 else 2) else 0
-    for r in range(rows):
-        to, at = target.at + r * target.row, source.at + r * source.row
-        for v in range(whole):
-            x = read(kind, at + v * LANES * step) * scale
-            store(to + v * VECTOR, x)
-            found = probe(found, x)
-        for c in range(whole * LANES, columns, LANES):
-            x = read_some(kind, at + c * step, step, columns - c) * scale
-            store(to + 4 * c, x)
+    whole = columns & -LANES if source.step == (4 if source.kind == FLOAT32 else 2) else 0
+    found = _read_vectors(source.kind, target, source, rows, whole, splat(factor))
+    for c in range(whole, columns, LANES):
+        for r in range(rows):
+            x = read_some(source.kind, part(source, r, c).at, source.step, columns - c) * splat(factor)
+            store(part(target, r, c).at, x)
             found = probe(found, x)
     return differs(found, splat(0.0)) == 0
 
 
-@shared(MATRIX, MATRIX, i64, i64, i64, returns=types.boolean)
-def unstage(target: Matrix, source: Matrix, rows: int, columns: int, factors: int) -> bool:
-    """Copy from scratch into a tensor, times a factor for each row if there are any. All finite?
-
-    Adding 0 removes the sign of a zero, which a hidden value could have set.
-    """
-    kind, whole, zero, found = target.kind, columns // LANES, splat(0.0), splat(0.0)
+@for_each_kind
+def _write_rows(kind: int, target: Matrix, source: Matrix, rows: int, columns: int, factors: int) -> Vector:
+    """Adding 0 removes the sign of a zero, which a hidden value could have set."""
+    zero = found = splat(0.0)
+    whole, size = columns & -LANES, 4 if kind == FLOAT32 else 2
     for r in range(rows):
         to, at = target.at + r * target.row, source.at + r * source.row
         factor = splat(read_float(factors + 4 * r)) if factors else splat(1.0)
-        for v in range(whole):
-            x = fma(load(at + v * VECTOR), factor, zero)
-            write(kind, to + v * LANES * target.step, x)
+        for c in range(0, whole, LANES):
+            x = fma(load(at + 4 * c), factor, zero)
+            write(kind, to + size * c, x)
             found = probe(found, x)
-        if columns % LANES:
-            x = fma(load(at + whole * VECTOR), factor, zero)
-            write_some(kind, to + whole * LANES * target.step, x, columns % LANES)
+        if whole < columns:
+            x = fma(load(at + 4 * whole), factor, zero)
+            write_some(kind, to + size * whole, x, columns - whole)
             found = probe(found, x)
-    return differs(found, zero) == 0
+    return found
 
 
-@shared(MATRIX, i64, i64, f32)
-def fill(target: Matrix, rows: int, columns: int, value: float) -> None:
-    kind, whole, x = target.kind, columns // LANES, splat(value)
+@shared(MATRIX, MATRIX, i64, i64, i64, returns=types.boolean)
+def unstage(target: Matrix, source: Matrix, rows: int, columns: int, factors: int) -> bool:
+    """Copy from scratch into a tensor, times a factor for each row if there are any. All finite?"""
+    return differs(_write_rows(target.kind, target, source, rows, columns, factors), splat(0.0)) == 0
+
+
+@shared(MATRIX, i64, i64)
+def clear(target: Matrix, rows: int, columns: int) -> None:
+    """Write zeros over rows of adjacent numbers."""
+    width = columns * (4 if target.kind == FLOAT32 else 2)
+    if width == target.row and rows > 0:
+        rows, width = 1, rows * width
     for r in range(rows):
-        to = target.at + r * target.row
-        for v in range(whole):
-            write(kind, to + v * LANES * target.step, x)
-        if columns % LANES:
-            write_some(kind, to + whole * LANES * target.step, x, columns % LANES)
+        at = target.at + r * target.row
+        for offset in range(0, width & -VECTOR, VECTOR):
+            store(at + offset, splat(0.0))
+        for offset in range(width & -VECTOR, width, VECTOR // 2):
+            write_some(BFLOAT16, at + offset, splat(0.0), (width - offset) // 2)
 
 
 def _emit_transposed_square(b: Builder, rows: list[Value]) -> list[Value]:
@@ -150,18 +166,24 @@ def _transpose_square(b: Builder, lanes: Value, source: Value, count: Value, fac
         emit_store(b, b.add(lanes, I64(i * LINE)), line)
 
 
-@shared(i64, MATRIX, i64, i64, f32, MATRIX)
-def pack(lanes: int, source: Matrix, rows: int, columns: int, factor: float, via: Matrix) -> None:
-    """Lay rows along the lanes, a line for each column. `via` is room for them as float32."""
-    if not holds_vectors(source, columns):
-        stage(via, source, rows, columns, 1.0)
-        source = via
+@shared(i64, MATRIX, i64, i64, f32, MATRIX, i64)
+def pack(lanes: int, source: Matrix, rows: int, columns: int, factor: float, via: Matrix, wishes: int) -> None:
+    """Lay rows along the lanes, a line for each column. `via` is room for them as float32.
+
+    Meanwhile it grants `wishes`, unless that is 0.
+    """
     for r in range(0, rows, LANES):
+        some, count = part(source, r, 0), min(rows - r, LANES)
+        if not holds_vectors(source, columns):
+            stage(via, some, count, columns, 1.0)
+            some = via
         for c in range(0, columns, LANES):
-            if rows - r >= LANES:
-                _transpose_square(lanes + c * LINE + 4 * r, part(source, r, c), LANES, factor)
+            if wishes:
+                grant_some(wishes)
+            if count == LANES:
+                _transpose_square(lanes + c * LINE + 4 * r, part(some, 0, c), LANES, factor)
             else:
-                _transpose_square(lanes + c * LINE + 4 * r, part(source, r, c), rows - r, factor)
+                _transpose_square(lanes + c * LINE + 4 * r, part(some, 0, c), count, factor)
 
 
 @inner

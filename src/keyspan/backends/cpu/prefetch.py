@@ -8,20 +8,16 @@ from llvmlite import ir
 from numba import types
 
 from keyspan.backends.cpu.codegen import I8, I32, I64, Builder, Value, call, primitive, shared
-from keyspan.backends.cpu.matrix import MATRIX, Matrix
 from keyspan.backends.cpu.simd import emit_load, emit_store, i64, read_int, write_int
 from keyspan.jit import inner
 
-_CACHE_LINE, _WISH, _MOST = 64, 24, 160
+_CACHE_LINE, _WISH, _MOST, _BURST = 64, 24, 160, 24
 WISHES_BYTES = 4096
 
 
 def emit_prefetch(b: Builder, at: Value) -> None:
     pointer = b.inttoptr(at, I8.as_pointer())
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
-
-
-prefetch = primitive(types.void(i64))(emit_prefetch)
 
 
 @inner
@@ -33,22 +29,28 @@ def forget(wishes: int) -> None:
     write_int(wishes + 24, 2**62)
 
 
-@shared(i64, MATRIX, i64, i64)
-def wish(wishes: int, m: Matrix, rows: int, columns: int) -> None:
-    """Ask for a matrix, ahead of all earlier wishes."""
-    width, height = columns * m.step, read_int(wishes)
-    if rows <= 0 or m.step > 4:
+@shared(i64, types.UniTuple(i64, 3), i64, i64)
+def _wish(wishes: int, m: tuple[int, int, int], rows: int, columns: int) -> None:
+    at, row, size = m
+    width, height = columns * size, read_int(wishes)
+    if rows <= 0 or size > 4:
         return
-    runs, step, lines = (width + _CACHE_LINE - 1) // _CACHE_LINE, m.row, rows
-    if m.row <= width:
-        runs, step, lines = 1, _CACHE_LINE, ((rows - 1) * m.row + width) // _CACHE_LINE
+    runs, step, lines = (width + _CACHE_LINE - 1) // _CACHE_LINE, row, rows
+    if row <= width:
+        runs, step, lines = 1, _CACHE_LINE, ((rows - 1) * row + width) // _CACHE_LINE
     for run in range(min(runs, _MOST - height)):
         height += 1
-        at = wishes + height * _WISH
-        write_int(at + 8, m.at + (runs - 1 - run) * _CACHE_LINE)
-        write_int(at + 16, step)
-        write_int(at + 24, lines)
+        top = wishes + height * _WISH
+        write_int(top + 8, at + (runs - 1 - run) * _CACHE_LINE)
+        write_int(top + 16, step)
+        write_int(top + 24, lines)
     write_int(wishes, height)
+
+
+@inner
+def wish(wishes: int, matrix: tuple[int, ...], rows: int, columns: int) -> None:
+    """Ask for a matrix, ahead of all earlier wishes."""
+    _wish(wishes, (matrix[0], matrix[1], matrix[2]), rows, columns)
 
 
 def emit_grant(b: Builder, wishes: Value, lines: Value) -> tuple[Value, Value]:
@@ -61,3 +63,11 @@ def emit_grant(b: Builder, wishes: Value, lines: Value) -> tuple[Value, Value]:
     emit_store(b, fields[2], b.sub(left, lines))
     emit_store(b, wishes, b.sub(height, b.zext(b.icmp_signed("<=", left, lines), I64)))
     return address, step
+
+
+@primitive(types.void(i64))
+def grant_some(b: Builder, wishes: Value) -> None:
+    """Fetch as many lines as a processor takes at once. It drops those of a longer burst."""
+    address, step = emit_grant(b, wishes, I64(_BURST))
+    for line in range(_BURST):
+        emit_prefetch(b, b.add(address, b.mul(step, I64(line))))

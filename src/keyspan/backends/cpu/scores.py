@@ -132,7 +132,7 @@ def with_bias(job: Record, room: Room, tile: Tile, block: Block) -> Block:
     """Read a block's bias. The block returned hides its `-inf`, and has no keys if all is."""
     key, keys, lane, rows, words, step, stretch = block
     bias = part(rows_of(job.bias, tile.batch, tile.head, tile.row + lane), 0, key)
-    pack(room.bias + 4 * lane, bias, rows, keys, 1.0, rows_in(room, room.via, 0))
+    pack(room.bias + 4 * lane, bias, rows, keys, 1.0, rows_in(room, room.via, 0), 0)
     some, every = hide_by_bias(room, area_of(block), words, step)
     return Block(key, keys * some, lane, rows, room.words * (not every), 8, stretch)
 

@@ -3,7 +3,7 @@
 from keyspan.backends.cpu.blocks import Block, Tile, extent
 from keyspan.backends.cpu.job import Record, rows_of
 from keyspan.backends.cpu.matmul import OVERWRITE, matmul
-from keyspan.backends.cpu.matrix import Matrix, fill, padded, part, readable, transposed, unstage
+from keyspan.backends.cpu.matrix import Matrix, clear, padded, part, readable, transposed, unstage
 from keyspan.backends.cpu.prefetch import wish
 from keyspan.backends.cpu.room import KEYS, Room, rows_in
 from keyspan.backends.cpu.scores import lanes_of
@@ -26,7 +26,7 @@ def values_of(job: Record, room: Room, tile: Tile, block: Block) -> Matrix:
 def make_ready(room: Room, rows: int, columns: int) -> None:
     """`room.ready` rows of `room.result` hold sums. Start the others up to `rows` at zero."""
     if rows > room.ready:
-        fill(rows_in(room, room.result, room.ready), rows - room.ready, padded(columns), 0.0)
+        clear(rows_in(room, room.result, room.ready), rows - room.ready, padded(columns))
         room.ready = rows
 
 
@@ -48,7 +48,7 @@ def accumulate(
 def write_result(room: Room, target: Matrix, rows: int, columns: int, factors: int) -> bool:
     """Write `room.result`, times a factor for each row, and return whether it is finite."""
     if room.ready < rows:
-        fill(part(target, room.ready, 0), rows - room.ready, columns, 0.0)
+        clear(part(target, room.ready, 0), rows - room.ready, columns)
     return unstage(target, rows_in(room, room.result, 0), room.ready, columns, factors)
 
 
