@@ -1,25 +1,65 @@
 """Exact, leak-proof masked attention for PyTorch that never computes what is hidden."""
 
+import importlib
+from types import ModuleType
+
+from keyspan import convert, nn
 from keyspan import process as process
-from keyspan.builders import causal, documents, full, padding, prefix_lm, valid_lengths, window
+from keyspan.builders import (
+    block_diffusion,
+    causal,
+    chunked,
+    dilated,
+    documents,
+    full,
+    global_tokens,
+    neighborhood,
+    padding,
+    prefix_lm,
+    shared_prefix,
+    tree,
+    valid_lengths,
+    window,
+)
 from keyspan.functional.attention import attention, attention_weights, merge_attention
 from keyspan.functional.sdpa import scaled_dot_product_attention
 from keyspan.functional.softmax import masked_fill, masked_softmax
+from keyspan.leaks import assert_no_leaks, check_leaks
 from keyspan.mask import Mask
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Mask",
+    "assert_no_leaks",
     "attention",
     "attention_weights",
+    "block_diffusion",
     "causal",
+    "check_leaks",
+    "chunked",
+    "convert",
+    "dilated",
     "documents",
     "full",
+    "global_tokens",
     "masked_fill",
     "masked_softmax",
     "merge_attention",
+    "neighborhood",
+    "nn",
     "padding",
     "prefix_lm",
     "scaled_dot_product_attention",
+    "shared_prefix",
+    "tree",
     "valid_lengths",
     "window",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These modules need more than PyTorch's core, so they load when they are first named."""
+    if name in ("distributed", "hf", "plot"):
+        return importlib.import_module(f"keyspan.{name}")
+    raise AttributeError(f"module 'keyspan' has no attribute {name!r}")

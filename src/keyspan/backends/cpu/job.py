@@ -54,7 +54,7 @@ JOB = numba.from_dtype(_JOB)
 
 
 def packer(record: np.dtype) -> Callable[[Sequence[float]], Any]:
-    """A function that lays out the values of the fields after `COUNTERS`, and zeros for the rest."""
+    """A function that lays out values for the fields after `COUNTERS`, and zeros for the rest."""
     codes = "".join(
         "d" if kind == np.float64 else "q" * (kind.itemsize // 8)
         for kind, *_ in (record.fields or {}).values()
