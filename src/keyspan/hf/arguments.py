@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from keyspan.hf.documents import Documents, holds_numbers, read_documents
 from keyspan.hf.state import Packing, implementations, state_of
 
 Arguments = dict[str, Any]
+
+_MARKERS = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
+_PLAIN_MASK = "_keyspan_plain_mask"  # on a cache, from `generate` until the pass that follows
 
 
 class Memory(NamedTuple):
@@ -28,8 +32,15 @@ class Call(NamedTuple):
     weights: bool = False
     documents: Documents | None = None
     memory: Memory | None = None
-    positioned: bool = False  # whether the caller gave position_ids
-    settled: bool = False  # sub-models get the model's own arguments, which mark no documents
+    markers: Arguments | None = None  # the arguments from which the documents were read
+
+    @property
+    def packed(self) -> bool:
+        return self.documents is not None and self.documents.packed
+
+    @property
+    def positioned(self) -> bool:
+        return self.markers is not None and self.markers["position_ids"] is not None
 
 
 @functools.cache
@@ -48,6 +59,12 @@ def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Argum
     return dict(zip(names, args, strict=False)) | kwargs
 
 
+def masks_for_generate(build: Callable[..., Any], **arguments: Any) -> Any:
+    """With a static cache `generate` builds the masks before the pass, where no hook sees them."""
+    setattr(_cache(arguments), _PLAIN_MASK, arguments["attention_mask"])
+    return build(**arguments)
+
+
 def read_call(
     model: PreTrainedModel, arguments: Arguments, outer: Call | None
 ) -> tuple[Call, Arguments]:
@@ -55,25 +72,32 @@ def read_call(
     weights = arguments.get("output_attentions")
     if weights is None:
         weights = model.config.output_attentions or (outer is not None and outer.weights)
-    if outer is not None and outer.settled:
-        inherited = outer if takes(model, "input_ids") else Call(settled=True)
-        return inherited._replace(weights=weights), {}
     if takes(model, "decoder_input_ids"):
-        _check_pair(model, arguments)
+        _check_pair(model, _with_plain_mask(arguments, "decoder_attention_mask"))
         return Call(weights), {}  # the encoder and the decoder each read their own
     if not takes(model, "input_ids"):
-        if holds_numbers(arguments.get("attention_mask")):
+        if outer is None and holds_numbers(arguments.get("attention_mask")):
             raise _cannot_pack(model, "it takes no token ids, with which to check it")
         return Call(weights), {}
-    documents = _documents(arguments)
-    call = Call(weights, documents, None, arguments.get("position_ids") is not None, True)
-    memory = _memory(model, arguments, documents)
-    if documents is None or not documents.packed:
-        return call, {}
-    changes = _as_if_alone(model, arguments, documents)
-    if memory is not None:
-        changes["encoder_attention_mask"] = memory.keep
-    return call._replace(memory=memory), changes
+    markers = {name: arguments.get(name) for name in _MARKERS}
+    if outer is not None and outer.markers is not None:
+        if outer.packed or all(x is None or x is outer.markers[k] for k, x in markers.items()):
+            return outer._replace(weights=weights), {}
+        if getattr(markers["position_ids"], "ndim", 2) > 2:
+            # A model's own positions for audio and video go back and forth within a document.
+            arguments = arguments | {"position_ids": None}
+    documents = _documents(_with_plain_mask(arguments, "attention_mask"))
+    call = Call(weights, documents, _memory(model, arguments, documents), markers)
+    return call, _as_if_alone(model, arguments, call) if call.packed else {}
+
+
+def _cache(arguments: Arguments) -> Cache | None:
+    return next((value for value in arguments.values() if isinstance(value, Cache)), None)
+
+
+def _with_plain_mask(arguments: Arguments, name: str) -> Arguments:
+    notes = getattr(_cache(arguments), "__dict__", {})
+    return arguments | {name: notes.pop(_PLAIN_MASK)} if _PLAIN_MASK in notes else arguments
 
 
 def _tokens(arguments: Arguments, side: str = "") -> Tensor | None:
@@ -81,7 +105,7 @@ def _tokens(arguments: Arguments, side: str = "") -> Tensor | None:
     return arguments.get(f"{side}inputs_embeds") if tokens is None else tokens
 
 
-def _documents(arguments: Arguments, side: str = "") -> Documents | None:
+def _documents(arguments: Arguments, side: str = "", paired: bool = False) -> Documents | None:
     tokens, mask = _tokens(arguments, side), arguments.get(f"{side}attention_mask")
     own_mask = mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or own_mask:
@@ -92,7 +116,7 @@ def _documents(arguments: Arguments, side: str = "") -> Documents | None:
         arguments.get(f"{side}position_ids"),
         arguments.get("cu_seq_lens_q"),
         arguments.get("seq_idx"),
-        next((value for value in arguments.values() if isinstance(value, Cache)), None),
+        _cache(arguments) if side or not paired else None,
     )
 
 
@@ -113,15 +137,20 @@ def _packing(model: PreTrainedModel) -> Packing:
 
 def _check_pair(model: PreTrainedModel, arguments: Arguments) -> None:
     """An encoder-decoder needs the documents of both sides, to pair them."""
-    numbered = [holds_numbers(arguments.get(f"{side}attention_mask")) for side in ("", "decoder_")]
-    if not any(numbered):
+    sides = ("", "decoder_")
+    numbered = [holds_numbers(arguments.get(f"{side}attention_mask")) for side in sides]
+    others = (*_MARKERS[1:], "decoder_position_ids")
+    if not any(numbered) and all(arguments.get(name) is None for name in others):
+        return
+    found = [_documents(arguments, side, paired=True) for side in sides]
+    if not any(numbered) and not any(documents and documents.packed for documents in found):
         return
     _packing(model)
     if not all(numbered) or _tokens(arguments, "decoder_") is None:
         raise ValueError(
-            f"The input to {type(model).__name__} is packed on one side only, or shifts labels "
-            "across documents. Pass decoder_input_ids, and document numbers in both "
-            "attention_mask and decoder_attention_mask."
+            f"The input to {type(model).__name__} is packed, but does not pair its documents. "
+            "Pass document numbers in both attention_mask and decoder_attention_mask, and pass "
+            "decoder_input_ids, since labels would be shifted from one document into the next."
         )
 
 
@@ -140,9 +169,11 @@ def _memory(model: nn.Module, arguments: Arguments, documents: Documents | None)
     return Memory((numbers != 0).to(states.device), numbers)
 
 
-def _as_if_alone(model: PreTrainedModel, arguments: Arguments, documents: Documents) -> Arguments:
-    first_position, tokens = _packing(model).first_position, _tokens(arguments)
+def _as_if_alone(model: PreTrainedModel, arguments: Arguments, call: Call) -> Arguments:
+    documents, tokens = call.documents, _tokens(arguments)
+    assert documents is not None
     assert tokens is not None
+    first_position = _packing(model).first_position
     _check_row_length(model, documents.ids.shape[1])
     # Models compute with the mask, so it holds only 0 and 1. Without one, transformers would
     # look for documents itself.
@@ -150,18 +181,17 @@ def _as_if_alone(model: PreTrainedModel, arguments: Arguments, documents: Docume
     if not documents.positioned and takes(model, "position_ids"):
         ranks = np.ascontiguousarray(documents.ranks()[:, -tokens.shape[1] :])
         changes["position_ids"] = torch.from_numpy(ranks + first_position).to(tokens.device)
+    if call.memory is not None:
+        changes["encoder_attention_mask"] = call.memory.keep
     return changes
 
 
 def _check_row_length(model: PreTrainedModel, length: int) -> None:
     """Some layers count along the whole row, which shows only past what the probe tries."""
     for config, _ in implementations(model):
-        limits = {
-            "expert_capacity": getattr(config, "expert_capacity", None),
-            "floor_scale": config.floor_scale - 1
-            if getattr(config, "attn_temperature_tuning", False)
-            else None,
-        }
+        limits = {"expert_capacity": getattr(config, "expert_capacity", None)}
+        if getattr(config, "attn_temperature_tuning", False):
+            limits["floor_scale"] = config.floor_scale - 1
         for name, limit in limits.items():
             if limit is not None and length > limit:
                 reason = f"its {name} is counted along the row, whose {length} tokens pass {limit}"

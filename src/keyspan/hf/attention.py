@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 import keyspan as ks
 from keyspan import Mask
-from keyspan.hf.masks import LayerMask
-from keyspan.hf.state import refusal
+from keyspan.hf.carrier import LayerMask
 
 
 def attention_function(
@@ -29,7 +28,10 @@ def attention_function(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output as `(batch, q_len, heads, dim)`, and the weights if they are wanted."""
     if sinks is not None:
-        raise refusal(module, "it has a sink for each token, and keyspan takes one for each head")
+        raise ValueError(
+            f"sinks is {tuple(sinks.shape)}: {type(module).__name__} has a sink for each token, "
+            "and keyspan takes one for each head"
+        )
     mask, bias = attention_mask, position_bias
     if isinstance(mask, LayerMask):
         mask, output_attentions = mask.mask, mask.weights or output_attentions

@@ -1,26 +1,31 @@
 """The hooks that carry a model's arguments to its mask function."""
 
+import functools
 import inspect
 import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import Cache, PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
 
 from keyspan.hf import probe
-from keyspan.hf.arguments import Call, by_name, read_call, takes
-from keyspan.hf.documents import RECORD
+from keyspan.hf.arguments import Call, by_name, masks_for_generate, read_call
+from keyspan.hf.records import write_record
 from keyspan.hf.state import ATTRIBUTE, NAME, State, parts, state_of
 
 
-class _Running(NamedTuple):
+@dataclass
+class _Running:
     model: PreTrainedModel
     frame: FrameType  # Ctrl-C skips the closing hook, so a call counts only while this frame runs
     call: Call
+    recorded: bool = False  # whether a model inside it has noted the documents on the cache
 
 
 class _Thread(threading.local):
@@ -45,7 +50,8 @@ def attach(model: PreTrainedModel) -> None:
         opening = model.register_forward_pre_hook(_open, with_kwargs=True)
         closing = model.register_forward_hook(_close, always_call=True)
         vars(model)[ATTRIBUTE] = State([opening, closing])
-        vars(model)["create_masks_for_generate"] = _leave_to_forward
+        own = getattr(model, "create_masks_for_generate", create_masks_for_generate)
+        vars(model)["create_masks_for_generate"] = functools.partial(masks_for_generate, own)
 
 
 def detach(model: PreTrainedModel) -> None:
@@ -53,11 +59,6 @@ def detach(model: PreTrainedModel) -> None:
         for hook in vars(model).pop(ATTRIBUTE).hooks:
             hook.remove()
         del vars(model)["create_masks_for_generate"]
-
-
-def _leave_to_forward(*, attention_mask: Any, **_: Any) -> Any:
-    # With a static cache `generate` would build the masks itself, where no hook sees the documents.
-    return attention_mask
 
 
 def verify(model: PreTrainedModel) -> None:
@@ -111,12 +112,14 @@ def _open(
 def _close(model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> None:
     if _innermost() is None or _thread.running[-1].model is not model:
         return
-    documents = _thread.running.pop().call.documents
-    values = output.values() if isinstance(output, dict) else output
-    if documents is not None and isinstance(output, dict | tuple):
-        for cache in values:
+    done = _thread.running.pop()
+    if not done.recorded and done.call.documents is not None and isinstance(output, dict | tuple):
+        for cache in output.values() if isinstance(output, dict) else output:
             if isinstance(cache, Cache):
-                setattr(cache, RECORD, documents)
+                write_record(cache, done.call.documents.ids, done.call.documents.positions)
+                done.recorded = True
+    if _thread.running:
+        _thread.running[-1].recorded |= done.recorded
 
 
 def current() -> Call:
@@ -143,7 +146,7 @@ def _unhooked() -> Call:
     verify(model)
     arguments = values.get(rest or "", {}) | {name: values.get(name) for name in names}
     call, changes = read_call(model, arguments, None)
-    if changes and takes(model, "input_ids"):
+    if changes:
         raise ValueError(
             f"The input to {type(model).__name__} is packed, but its hooks did not run. Call "
             "keyspan.hf.enable(model) first, and then model(...) rather than model.forward(...)."

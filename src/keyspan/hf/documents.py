@@ -1,17 +1,14 @@
 """Which tokens of a row belong to one document."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache
 
 from keyspan.convert import ids_from_cu_seqlens
+from keyspan.hf.records import Array, read_record
 
-Array = NDArray[Any]
-
-RECORD = "_keyspan_documents"  # the attribute of a cache that holds the documents in it
 _UNKNOWN = -np.inf  # a position that every other is above
 
 
@@ -49,7 +46,7 @@ def read_documents(
     batch, length = shape
     past = 0 if cache is None else int(cache.get_seq_length())
     numbers = _numbers(mask, batch, past + length)
-    real, record = numbers != 0, _record(cache, batch, past)
+    real, record = numbers != 0, read_record(cache, batch, past)
     given = _positions(position_ids, batch, length)
     # What `generate` makes up, and a model's default: these do not know of documents.
     made_up = given is not None and _agree(given, (numbers.cumsum(1) - 1)[:, past:], real[:, past:])
@@ -57,8 +54,8 @@ def read_documents(
     positions = np.full(real.shape, _UNKNOWN)
     starts = np.zeros_like(real)
     if record is not None:
-        positions[:, :past] = record.positions[:, :past]
-        starts[:, :past] = _changes(record.ids[:, :past], real[:, :past])
+        positions[:, :past] = record.positions
+        starts[:, :past] = _changes(record.ids, real[:, :past])
     if given is None or len(given) == 1:
         positions[:, past:] = (real.cumsum(1) - 1)[:, past:] if given is None else given[0]
     if given is not None and not made_up:
@@ -88,21 +85,6 @@ def _numbers(mask: Tensor | None, batch: int, slots: int) -> Array:
         given = mask[:, :slots].detach().cpu()
         numbers[:, : mask.shape[1]] = given.double().ceil().abs().numpy()
     return numbers
-
-
-def _record(cache: Cache | None, batch: int, past: int) -> Documents | None:
-    record: Documents | None = getattr(cache, RECORD, None)
-    if record is None or not past:
-        return None
-    if len(record.ids) in (1, batch) and past <= record.ids.shape[1]:
-        ids, positions = (np.broadcast_to(x, (batch, x.shape[1])) for x in record[:2])
-        return record._replace(ids=ids, positions=positions)
-    if record.packed:
-        raise ValueError(
-            f"cache was filled with packed documents as {record.ids.shape}, and now holds "
-            f"{(batch, past)} tokens. Fill it again with the rows that you want."
-        )
-    return None
 
 
 def _positions(position_ids: Tensor | None, batch: int, length: int) -> Array | None:

@@ -1,6 +1,6 @@
 """The mask function that transformers calls, once for each kind of layer in a pass."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,38 +10,8 @@ import keyspan as ks
 from keyspan import Mask
 from keyspan.hf import calls
 from keyspan.hf.arguments import Call
+from keyspan.hf.carrier import LayerMask
 from keyspan.hf.predicates import Cells, Predicate, to_mask, without_packing
-
-
-class NotATensorError(ValueError, AttributeError):
-    """A model used its mask as a tensor. As an `AttributeError`, it lets `hasattr` work."""
-
-
-class LayerMask:
-    """What travels from the mask function to the attention function.
-
-    All that a layer needs of the call is bound here, so a checkpointed layer finds it again. It is
-    no tensor on purpose: a model that computes with its mask fails instead of going wrong.
-    """
-
-    ndim = 4
-
-    def __init__(self, mask: Mask, weights: bool) -> None:
-        self.mask, self.weights, self.shape = mask, weights, mask.shape
-
-    def to(self, *_: Any, **__: Any) -> "LayerMask":
-        return self
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotATensorError(
-            "This model computes with its attention mask, which keyspan keeps as spans. "
-            'Use attn_implementation="sdpa" or "eager" for it.'
-        )
-
-    __getattr__ = __getitem__ = __invert__ = _refuse
-    __add__ = __radd__ = __rsub__ = __mul__ = __rmul__ = __and__ = __rand__ = _refuse
-    __lt__ = __gt__ = __le__ = __ge__ = __eq__ = __ne__ = _refuse
-    __hash__ = object.__hash__
 
 
 @torch.compiler.disable
@@ -53,23 +23,26 @@ def mask_function(
     kv_offset: int | Tensor = 0,
     mask_function: Predicate = causal_mask_function,
     attention_mask: Tensor | Mask | LayerMask | None = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> LayerMask:
-    if isinstance(attention_mask, LayerMask):
-        return attention_mask
     call = calls.current()
-    if isinstance(attention_mask, Mask):
-        return LayerMask(attention_mask, call.weights)
-    cells = Cells(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), device)
-    predicate = without_packing(mask_function) if call.positioned else mask_function
-    if call.documents is not None and call.documents.packed:
-        mask = _packed(predicate, cells, call, attention_mask)
+    if isinstance(attention_mask, LayerMask):  # `generate` made it, for a static cache
+        mask = attention_mask.mask
+    elif isinstance(attention_mask, Mask):
+        mask = attention_mask
     else:
-        mask = to_mask(predicate, cells)
-    if attention_mask is not None:
-        mask &= ks.padding(cells.keys(attention_mask), q_length)
-    return LayerMask(mask, call.weights)
+        cells = Cells(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), device)
+        mask = _build(mask_function, cells, call, attention_mask)
+    return LayerMask(mask.to(device), batch_size, dtype, call.weights)
+
+
+def _build(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) -> Mask:
+    if call.positioned:
+        predicate = without_packing(predicate)
+    mask = _packed(predicate, cells, call, keep) if call.packed else to_mask(predicate, cells)
+    return mask if keep is None else mask & ks.padding(cells.keys(keep), cells.q_len)
 
 
 def _packed(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) -> Mask:

@@ -15,7 +15,7 @@ from keyspan.hf.state import Packing, outermost, parts, refusal, state_of, using
 
 _UNTRIED = Packing("it could not be checked, since it does not run on token ids alone")
 _MIXES = Packing(
-    "it carries data between tokens outside attention, as a convolution or a recurrence does"
+    "it carries data between them, through a convolution, a recurrence or a mask of its own"
 )
 _COUNTS = Packing("its positions do not restart with each document")
 
@@ -36,7 +36,7 @@ def _dispatches(module: nn.Module) -> bool:
 
 
 def examine(model: PreTrainedModel) -> None:
-    """Refuse a model that differs from its eager self, and note whether it can take packed input."""
+    """Refuse a model that differs from its eager self, and note whether it takes packed input."""
     check_structure(model)
     before = [(part, state_of(part).packing) for part in parts(model)]
     try:
@@ -72,9 +72,12 @@ def _undisturbed(model: PreTrainedModel) -> Iterator[None]:
     try:
         for module, _ in modes:
             module.training = False
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
-            with torch.autocast(device.type, enabled=False):
-                yield
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices, device_type=device.type),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield
     finally:
         for module, training in modes:
             module.training = training
@@ -140,7 +143,7 @@ class _Trial:
         try:
             errors = _errors(self.run(*self.padded), self.eager)
         except (ValueError, TypeError, AttributeError, KeyError) as error:
-            reason = f"it does more with its mask or scores than attention ({error})"
+            reason = f"it asks for more than keyspan's attention does ({error})"
             raise refusal(self.model, reason) from error
         # The median, since in 16 bits rounding can send single tokens to other experts.
         noise = float(errors.median())
@@ -165,6 +168,8 @@ class _Trial:
     def _try_packing(self, tolerance: float) -> Packing | None:
         """Run one document after two others, after NaN, and alone."""
         a, b, same = (self.tokens[i : i + _LENGTH] for i in range(0, 3 * _LENGTH, _LENGTH))
+        if isinstance(mask_token := getattr(self.model.config, "mask_token_id", None), int):
+            b[-1] = mask_token  # ESM scales a whole row by its share of these
         numbers = [1] * (_LENGTH - 1) + [2] * _LENGTH  # an odd start upsets any grouping of slots
         after_a, after_b = (self.run(x[1:] + same, numbers)[-_LENGTH:] for x in (a, b))
         # NaN passes through a weight that is small, or zero before training.

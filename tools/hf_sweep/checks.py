@@ -1,0 +1,159 @@
+"""What an architecture is held to. Each check raises `AssertionError` where keyspan differs."""
+
+import copy
+import inspect
+from typing import NamedTuple
+
+import torch
+
+import keyspan.hf
+from tools.hf_sweep import tiny
+
+MATCHES, UNPACKED, REFUSED = "matches", "matches, and refuses packed input", "refused"
+NOT_BUILT, WRONG = "not built", "WRONG"
+
+LENGTHS = (7, 1, 11)  # of the packed documents
+TOLERANCE = 1e-3  # as a share of the largest value
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    reason: str = ""
+
+
+def tokens(batch, length):
+    return torch.randint(20, 200, (batch, length), generator=torch.Generator().manual_seed(length))
+
+
+def assert_near(what, ours, theirs, tolerance=TOLERANCE):
+    error = float((ours - theirs).abs().max() / theirs.abs().max())
+    assert error <= tolerance, f"{what}: off by {error:.1e}"
+
+
+def with_gradients(model, logits):
+    """The logits, and all weights' gradients for a fixed random loss."""
+    logits = logits.float()
+    loss = (logits * torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))).sum()
+    model.zero_grad()
+    loss.backward()
+    weights = model.parameters()
+    gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+    return logits.detach(), torch.cat([gradient.float().flatten() for gradient in gradients])
+
+
+def assert_same(what, ours, theirs, tolerance=TOLERANCE):
+    assert_near(f"{what}, logits", ours[0], theirs[0], tolerance)
+    assert_near(f"{what}, gradients", ours[1], theirs[1], tolerance)
+
+
+def padded_mask():
+    keep = torch.ones(3, 12, dtype=torch.long)
+    keep[1, 7:] = keep[2, :3] = 0
+    return keep
+
+
+def padded(model):
+    keep = padded_mask()
+    logits = model(**tiny.inputs(model, tokens(3, 12), attention_mask=keep)).logits
+    return with_gradients(model, logits[keep.bool()])
+
+
+def unmasked(model):
+    return with_gradients(model, model(**tiny.inputs(model, tokens(2, 12))).logits)
+
+
+def alone(model):
+    documents = tokens(1, sum(LENGTHS)).split(LENGTHS, 1)
+    logits = [model(**tiny.inputs(model, document)).logits for document in documents]
+    return with_gradients(model, torch.cat(logits, 1))
+
+
+def packed(model, **markers):
+    return with_gradients(
+        model, model(**tiny.inputs(model, tokens(1, sum(LENGTHS)), **markers)).logits
+    )
+
+
+def markers(eager):
+    """The three ways to mark documents."""
+    lengths = torch.tensor(LENGTHS)
+    ways = {
+        "attention_mask": torch.arange(1, 4).repeat_interleave(lengths)[None],
+        "cu_seq_lens_q": torch.tensor([0, *lengths.cumsum(0)], dtype=torch.int32),
+    }
+    positions = torch.cat([torch.arange(length) for length in LENGTHS])[None]
+    return ways | {"position_ids": positions + _first_position(eager)}
+
+
+@torch.no_grad()
+def _first_position(eager):
+    """RoBERTa and its like count on from their pad id."""
+    if "position_ids" not in inspect.signature(eager.forward).parameters:
+        return 0
+    arguments = tiny.inputs(eager, tokens(1, 4))
+    counted = eager(**arguments, position_ids=torch.arange(4)[None]).logits
+    return 0 if counted.allclose(eager(**arguments).logits) else eager.config.pad_token_id + 1
+
+
+def generated(model, **options):
+    keep = padded_mask()[::2]
+    result = model.generate(
+        input_ids=tokens(2, 12), attention_mask=keep, max_new_tokens=4, min_new_tokens=4,
+        do_sample=False, pad_token_id=0, output_logits=True, return_dict_in_generate=True,
+        **{"num_beams": 1} | options,
+    )  # fmt: skip
+    return torch.stack(result.logits)
+
+
+def _check_generation(model, eager):
+    for cache in ("dynamic", "static"):
+        try:
+            expected = generated(eager, cache_implementation=cache)
+        except Exception:  # this architecture has no such cache
+            continue
+        assert_near(f"{cache} cache", generated(model, cache_implementation=cache), expected)
+
+
+def _check_packing(model, eager):
+    """The reason for refusing packed input, or None if some way of marking it is taken."""
+    ways, refusals, expected = markers(eager), [], None
+    for name, value in ways.items():
+        try:
+            ours = packed(model, **{name: value})
+        except ValueError as error:
+            refusals.append(str(error))
+            continue
+        expected = expected or alone(eager)
+        assert_same(f"packed by {name}", ours, expected)
+    return refusals[0].partition("but ")[2] if len(refusals) == len(ways) else None
+
+
+def _loaded_with_keyspan(kind, eager):
+    """The results by `attn_implementation="keyspan"`, or None if it raises."""
+    keyspan.hf.register()
+    try:
+        model = tiny.from_config(kind, eager.config, "keyspan").eval()
+        model.load_state_dict(eager.state_dict())
+        return padded(model)
+    except (ValueError, KeyError):  # some look up a class by the implementation's name
+        return None
+
+
+def judge(kind, eager):
+    """How keyspan does on an eager model. A silent difference raises `AssertionError`."""
+    model, loaded = copy.deepcopy(eager), _loaded_with_keyspan(kind, eager)
+    try:
+        keyspan.hf.enable(model)
+    except ValueError as error:
+        assert loaded is None, "enable refuses it, but attn_implementation does not"
+        assert model.config._attn_implementation == "eager", "it was refused, but changed"
+        return Outcome(REFUSED, str(error).partition("cannot run: ")[2])
+    expected = padded(eager)
+    assert_same("padded", padded(model), expected)
+    if loaded is not None:
+        assert_same("loaded with keyspan", loaded, expected)
+    assert_same("without a mask", unmasked(model), unmasked(eager))
+    if kind != "masked":
+        _check_generation(model, eager)
+    reason = _check_packing(model, eager)
+    return Outcome(MATCHES) if reason is None else Outcome(UNPACKED, reason)
