@@ -12,7 +12,7 @@ from keyspan.arguments import Ints, integer
 from keyspan.mask import Mask
 from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, copy_parameters
-from keyspan.nn.driver import drive, drive_cross
+from keyspan.nn.driver import drive, drive_cross, eager_with
 from keyspan.nn.inputs import Needs
 from keyspan.nn.route import Route
 
@@ -109,16 +109,17 @@ class MultiheadAttention(nn.Module):
     ) -> Tensor:
         """Attend from `(batch, length, dim)` tokens to `memory`, or else to themselves."""
         if isinstance(mask, Route):
-            return self._body(x, memory, mask)
+            return eager_with(mask.window, self._body)(x, memory, mask)
         needs = Needs(self.dim, self.heads, self.memory_dim, self.rotary is not None)
         if memory is None:
-            return drive(self, self._body, needs, x, None, mask, None, positions, cache)
+            inputs = x, None, mask, None, positions, cache
+            return eager_with(cache, drive)(self, self._body, needs, *inputs)
         if self.rotary is not None or positions is not None:
             raise ValueError(
                 "memory is given, but rotary and positions are for self-attention. "
                 "Use a module without rotary, and leave positions out."
             )
-        return drive_cross(self, self._body, needs, x, memory, mask, cache)
+        return eager_with(cache, drive_cross)(self, self._body, needs, x, memory, mask, cache)
 
     def _body(self, x: Tensor, memory: Tensor | None, route: Route, _: object = None) -> Tensor:
         parts = self._project_self(x) if memory is None else self._project_cross(x, memory)

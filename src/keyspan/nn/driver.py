@@ -19,6 +19,16 @@ from keyspan.nn.tokens import Tokens, only_rows, real_tokens, seeing, seen
 Body = Callable[[Tensor, Tensor | None, Route, Route | None], Tensor]
 
 
+def eager_with(cache: object, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, kept out of `torch.compile` unless `cache` is `None`.
+
+    What a cached call does depends on the cache's contents, so it would compile at every step.
+    """
+    if cache is not None and torch.compiler.is_compiling():
+        return torch.compiler.disable(function, reason="calls with a KVCache run eagerly")
+    return function
+
+
 def drive(
     owner: nn.Module,
     body: Body,
@@ -37,7 +47,8 @@ def drive(
     start = 0 if cache is None or history is None else _start(cache, history, length)
     mask, real = _read_self_mask(mask, needs, (batch, needs.heads, length, start + length))
     memory_mask = _read_memory("memory_mask", memory_mask, needs, x, memory, history)
-    call = Call(start, x, read_positions(positions, x, start, needs.rotary), memory_mask)
+    numbers = read_positions(positions, x, start, needs.rotary)
+    call = Call(start, x, numbers, memory_mask, memory is not None)
     tokens = Tokens(x, real)
     if cache is None or history is None:
         return _run(body, call, tokens, mask, memory, None)
@@ -64,7 +75,7 @@ def drive_cross(
     history = None if cache is None else open_history(cache, owner, x.shape[0])
     mask = _read_memory("mask", mask, needs, x, memory, history)
     # A query that sees nothing has no effect, but a NaN in it would reach the weights' gradient.
-    asking = Tokens(x, seeing(mask))
+    asking = Tokens(x, None if mask is None else seeing(mask))
     route = _cross_route(mask, Tokens(x), memory, history)
     out = body(asking.scatter(asking.gather(x)), route.keys.gather(memory), route)
     if cache is not None and history is not None:
@@ -95,8 +106,8 @@ def _read_self_mask(
 
 def _read_memory(
     name: str, mask: Any, needs: Needs, x: Tensor, memory: Tensor | None, history: History | None
-) -> Any:
-    """The mask on `memory`, which is `None` only with no memory."""
+) -> Mask | None:
+    """Check `memory`, and return the mask on it."""
     if memory is None:
         if mask is not None:
             raise ValueError(f"{name} is given but memory is None. Pass both, or neither.")
@@ -108,8 +119,6 @@ def _read_memory(
             f"memory has {size} tokens but the cache holds {history.projected.shape[1]}. "
             "Pass the same memory on every call, or start a new KVCache."
         )
-    if mask is None:
-        return builders.full(length, size)
     return read_mask(name, mask, (batch, needs.heads, length, size))
 
 
@@ -124,23 +133,24 @@ def _run(
     window = history and Window(history.own, call.start, history.length or 0, grows=True)
     positions = None if call.positions is None else tokens.gather(call.positions)
     route, x = Route(mask, tokens, tokens, window, positions), tokens.gather(call.x)
-    if memory is None or call.memory_mask is None:
+    if memory is None or not call.reads_memory:
         return tokens.scatter(body(x, None, route, None))
     cross = _cross_route(call.memory_mask, tokens, memory, history)
     return tokens.scatter(body(x, cross.keys.gather(memory), route, cross))
 
 
-def _cross_route(mask: Mask, queries: Tokens, memory: Tensor, history: History | None) -> Route:
+def _cross_route(
+    mask: Mask | None, queries: Tokens, memory: Tensor, history: History | None
+) -> Route:
     """The route to the memory. Only what a real token sees, and no cache holds, is projected."""
-    batch, size = memory.shape[:2]
-    mask = only_rows(mask, queries)
-    wanted = seen(mask).expand(batch, size)
+    mask = only_rows(mask, queries, memory.shape[1])
+    keys = Tokens(memory, None if mask is None else seen(mask))
     if history is None:
-        return Route(mask, queries, Tokens(memory, wanted), None)
-    held = torch.zeros_like(wanted) if history.projected is None else history.projected
-    history.projected = held | wanted
-    window = Window(history.memory, 0, size, grows=False)
-    return Route(mask, queries, Tokens(memory, wanted & ~held), window)
+        return Route(mask, queries, keys, None)
+    wanted, held = keys.all_flags(), history.projected
+    history.projected = wanted if held is None else wanted | held
+    keys = keys if held is None else Tokens(memory, wanted & ~held)
+    return Route(mask, queries, keys, Window(history.memory, 0, keys.length, grows=False))
 
 
 def _catch_up(
@@ -162,7 +172,7 @@ def _catch_up(
         flags = due[:, call.start : call.start + call.x.shape[1]]
         if not flags.any():
             continue
-        if memory is None and call.memory_mask is not None:
+        if memory is None and call.reads_memory:
             raise ValueError("memory is None, but a cached token needs it. Pass it on every call.")
         nothing = builders.valid_lengths(0, call.x.shape[1], history.length)
         _run(body, call, Tokens(call.x, flags), nothing, memory, history)

@@ -36,7 +36,8 @@ class Window:
         self, place: Place, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Store gathered `k` and `v`. Return all in use, as `(batch, size, heads, dim)`."""
-        old, writes = self.before.get(place), k.numel() > 0
+        old = self.before.get(place)
+        writes = old is None or k.numel() > 0  # even no keys give their weights a zero gradient
         tracked = torch.is_grad_enabled() and any(
             x.requires_grad for x in (q, k, v, *(old[:2] if old else ()))
         )
@@ -71,12 +72,13 @@ def _kind(x: Tensor) -> tuple[torch.dtype, torch.device]:
 
 
 class Call(NamedTuple):
-    """The inputs of the tokens from slot `start` on. With no memory, `memory_mask` is `None`."""
+    """The inputs of the tokens from slot `start` on."""
 
     start: int
     x: Tensor
     positions: Tensor | None
     memory_mask: Mask | None
+    reads_memory: bool
 
     def select(self, sequences: Tensor | slice, stop: int) -> "Call":
         """The part in `sequences` and before slot `stop`."""
@@ -86,6 +88,7 @@ class Call(NamedTuple):
             self.x[sequences, rows],
             None if positions is None else positions[sequences, rows],
             None if mask is None else mask[sequences, :, rows],
+            self.reads_memory,
         )
 
 

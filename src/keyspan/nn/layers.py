@@ -10,7 +10,7 @@ from keyspan.arguments import Ints, integer
 from keyspan.nn.attention import AnyMask, MultiheadAttention, Turn
 from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, copy_part, in_mode_of
-from keyspan.nn.driver import drive
+from keyspan.nn.driver import drive, eager_with
 from keyspan.nn.dropout import Dropout
 from keyspan.nn.inputs import Needs
 from keyspan.nn.route import Route
@@ -43,6 +43,8 @@ class Layer(nn.Module):
         rotary: Turn | None,
     ) -> None:
         super().__init__()
+        if not eps >= 0:
+            raise ValueError(f"eps is {eps}. Pass a small positive number, such as 1e-5.")
         self.causal, self.cross_attention, self.norm_first = causal, cross_attention, norm_first
         shared: dict[str, Any] = {"kv_heads": kv_heads, "dropout": dropout, "bias": bias}
         self.self_attn = MultiheadAttention(dim, heads, rotary=rotary, **shared)
@@ -73,11 +75,6 @@ class Layer(nn.Module):
         own = self.self_attn
         memory_dim = self.multihead_attn.memory_dim if self.cross_attention else None
         return Needs(own.dim, own.heads, memory_dim, own.rotary is not None, self.causal)
-
-    def _enter(self, x: Tensor, memory: Tensor | None, mask: Any, cross: Any, *rest: Any) -> Tensor:
-        if isinstance(mask, Route):
-            return self._body(x, memory, mask, cross)
-        return drive(self, self._body, self._needs(), x, memory, mask, cross, *rest)
 
     def _body(self, x: Tensor, memory: Tensor | None, route: Route, cross: Route | None) -> Tensor:
         x = self._add(x, self.norm1, self.dropout1, lambda y: self.self_attn(y, mask=route))
@@ -142,7 +139,9 @@ class EncoderLayer(Layer):
 
     def forward(self, x: Tensor, *, mask: AnyMask = None, positions: Ints | None = None) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        return self._enter(x, None, mask, None, positions, None)
+        if isinstance(mask, Route):
+            return self._body(x, None, mask, None)
+        return drive(self, self._body, self._needs(), x, None, mask, None, positions, None)
 
 
 class DecoderLayer(Layer):
@@ -198,7 +197,10 @@ class DecoderLayer(Layer):
         positions: Ints | None = None,
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        return self._enter(x, memory, mask, memory_mask, positions, cache)
+        if isinstance(mask, Route):
+            return eager_with(mask.window, self._body)(x, memory, mask, memory_mask)
+        inputs = x, memory, mask, memory_mask, positions, cache
+        return eager_with(cache, drive)(self, self._body, self._needs(), *inputs)
 
 
 def _read_activation(activation: Any) -> Step:

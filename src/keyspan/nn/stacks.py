@@ -9,7 +9,7 @@ from keyspan.arguments import Ints
 from keyspan.mask import Mask
 from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, copy_part, in_mode_of
-from keyspan.nn.driver import drive
+from keyspan.nn.driver import drive, eager_with
 from keyspan.nn.inputs import Needs
 from keyspan.nn.layers import DecoderLayer, EncoderLayer, Layer
 from keyspan.nn.route import Route
@@ -37,7 +37,9 @@ class Stack(nn.Module):
         copies: Copies = {}
         kind: Any = cls._kind
         layers = [kind._convert(layer, copies, **options) for layer in module.layers]
-        return in_mode_of(module, cls(layers, copy_part(module.norm, copies)))
+        new = cls(layers, copy_part(module.norm, copies))
+        in_mode_of(module.layers, new.layers)
+        return in_mode_of(module, new)
 
     def _needs(self) -> Needs:
         """Read on every call, as layers may be wrapped or swapped at any time."""
@@ -115,8 +117,8 @@ class Decoder(Stack):
         positions: Ints | None = None,
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        needs = self._needs()
-        return drive(self, self._body, needs, x, memory, mask, memory_mask, positions, cache)
+        inputs = x, memory, mask, memory_mask, positions, cache
+        return eager_with(cache, drive)(self, self._body, self._needs(), *inputs)
 
     def _body(self, x: Tensor, memory: Tensor | None, route: Route, cross: Route | None) -> Tensor:
         for depth, layer in enumerate(self.layers):

@@ -68,12 +68,12 @@ def real_tokens(mask: Mask | None) -> Tensor | None:
     return rows | seen(mask)[:, mask.shape[3] - mask.shape[2] :]
 
 
-def only_rows(mask: Mask, queries: Tokens) -> Mask:
+def only_rows(mask: Mask | None, queries: Tokens, kv_len: int) -> Mask | None:
     """`mask` with the rows of all but `queries` emptied."""
-    if queries.flags is None:
+    if queries.flags is None and queries.length > 0:  # with no queries, `None` shows too much
         return mask
-    _, _, q_len, kv_len = mask.shape
-    return mask & valid_lengths(queries.flags * kv_len, q_len, kv_len)
+    rows = valid_lengths(queries.all_flags() * kv_len, queries.length, kv_len)
+    return rows if mask is None else mask & rows
 
 
 def gathered_mask(mask: Mask, queries: Tokens, keys: Tokens) -> Mask:
