@@ -5,22 +5,38 @@ import torch
 
 import keyspan as ks
 
+SUMMED_IN_FLOAT32 = [torch.float32, torch.bfloat16, torch.float16]
+EVERY_DTYPE = [*SUMMED_IN_FLOAT32, torch.float64]
+
+# By device, the back ends that run there and their dtypes. On the CPU, Triton's interpreter runs
+# the GPU's kernels; it multiplies bfloat16 wrongly.
 DTYPES = {
-    "cpu": [torch.float32, torch.bfloat16, torch.float16],
-    "portable": [torch.float32, torch.bfloat16, torch.float16, torch.float64],
-    "reference": [torch.float32],
+    "cpu": {
+        "cpu": SUMMED_IN_FLOAT32,
+        "portable": EVERY_DTYPE,
+        "triton": [torch.float32, torch.float16],
+        "reference": [torch.float32],
+    },
+    "cuda": {"portable": EVERY_DTYPE, "triton": SUMMED_IN_FLOAT32, "reference": [torch.float32]},
 }
 
+# The interpreter computes with NumPy, which warns of the NaN and Inf that these tests put in.
+QUIET = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
-@pytest.fixture(params=list(DTYPES))
-def backend(request):
+
+@pytest.fixture(params=["cpu", "portable", pytest.param("triton", marks=QUIET), "reference"])
+def backend(request, device):
+    if request.param not in DTYPES[device.type]:
+        pytest.skip(f"{request.param} does not run on {device}")
+    if request.param == "triton":
+        pytest.importorskip("triton")
     return request.param
 
 
-@pytest.fixture(params=DTYPES["portable"], ids=lambda dtype: str(dtype)[6:])
-def dtype(request, backend):
-    if request.param not in DTYPES[backend]:
-        pytest.skip(f"{backend} is not run in {request.param}")
+@pytest.fixture(params=EVERY_DTYPE, ids=lambda dtype: str(dtype)[6:])
+def dtype(request, backend, device):
+    if request.param not in DTYPES[device.type][backend]:
+        pytest.skip(f"{backend} is not run in {request.param} on {device}")
     return request.param
 
 
