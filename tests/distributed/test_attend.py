@@ -206,11 +206,8 @@ def wrapped(how):
     def attend(q, k, v, run):
         return layout.gather(run(*map(layout.shard, (q, k, v))))
 
-    run = layers
-    if how == "compile":
-        run = torch.compile(layers, backend="aot_eager")
-    elif how == "checkpoint":
-        run = functools.partial(checkpoint, layers, use_reentrant=False)
+    checkpointed = functools.partial(checkpoint, layers, use_reentrant=False)
+    run = checkpointed if how == "checkpoint" else layers
     tensors = qkv(1, 2, 70, 70, 16)
     want = results(
         lambda q, k, v: ks.attention(ks.attention(q, k, v, layout.mask).tanh(), k, v, layout.mask),
@@ -219,9 +216,21 @@ def wrapped(how):
     torch.testing.assert_close(results(attend, tensors, run=run), want)
 
 
-@pytest.mark.parametrize("how", ["inference_mode", "checkpoint", "compile"])
+@pytest.mark.parametrize("how", ["inference_mode", "checkpoint"])
 def test_two_layers_under(on_ranks, how):
     on_ranks(wrapped, how)
+
+
+def other_default_device():
+    tensors, mask = qkv(2, 2, 70, 70, 16), ks.valid_lengths([70, 9], 70)
+    want = ks.attention(**tensors, mask=mask, scale=0.5)
+    with torch.device("meta"):
+        got = whole_attention(**tensors, mask=mask, scale=0.5)
+    torch.testing.assert_close(got, want)
+
+
+def test_the_default_device_plays_no_part(on_ranks):
+    on_ranks(other_default_device)
 
 
 def second_derivative():

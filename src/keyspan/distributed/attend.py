@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from keyspan.distributed.agreement import agreement
+from keyspan.distributed.eager import eager
 from keyspan.distributed.exchange import Fetch, Share, widened
 from keyspan.distributed.layout import Layout, describe
 from keyspan.functional.attention import attention as local_attention
 
 
+@eager
 def attention(
     q: Tensor,
     k: Tensor,

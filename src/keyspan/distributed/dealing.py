@@ -55,7 +55,7 @@ def costs(mask: Mask, shards: Sequence[Ints]) -> Costs:
 
 def wanted_keys(own_rows: Mask, positions: Tensor) -> Array:
     """As `(batch, length)` bools, the keys outside `positions` that the rows at them see."""
-    seen = own_rows.to("cpu").key_counts().numpy().any(1)
+    seen = own_rows.to("cpu").key_counts().any(1).numpy()
     seen[:, positions.numpy()] = False
     return seen
 

@@ -31,7 +31,7 @@ class Route(NamedTuple):
 def find_route(group: Group, shards: list[Tensor], wanted: Array) -> Route:
     """Ask the owners for the `(batch, length)` keys `wanted`, and learn what the others ask for."""
     rows, ones = shards[dist.get_rank(group)].numpy(), [1] * len(shards)
-    kept = wanted.any(0)
+    kept = np.logical_or.reduce(wanted)
     kept[rows] = True
     places, by_position = kept.cumsum() - 1, wanted[0] if len(wanted) == 1 else wanted.T
     requests = [np.argwhere(by_position[shard.numpy()]) for shard in shards]

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from keyspan.arguments import integer
 from keyspan.distributed.agreement import Group, agreement
 from keyspan.distributed.dealing import deal, wanted_keys
+from keyspan.distributed.eager import eager
 from keyspan.distributed.exchange import find_route
 from keyspan.mask import Mask
 
@@ -22,6 +23,7 @@ class Layout:
     number of layers and steps.
     """
 
+    @eager
     def __init__(self, mask: Mask, group: Group = None) -> None:
         self.mask, self.group, rank = mask, group, _rank_in(group)
         with agreement(group, "Layout") as facts:
@@ -38,6 +40,7 @@ class Layout:
         """Where this rank's tokens sit in the whole sequence, for position embeddings."""
         return self._rows.to(self.mask.device, copy=True)
 
+    @eager
     def shard(self, x: Tensor, dim: int = 2) -> Tensor:
         """This rank's part of `x`, which every rank holds whole.
 
@@ -46,6 +49,7 @@ class Layout:
         dim = check_length("x", x, dim, self.mask.shape[2], "the whole tensor")
         return _Shard.apply(x, self, dim)
 
+    @eager
     def gather(self, x: Tensor, dim: int = 2) -> Tensor:
         """The whole tensor on every rank, from each rank's shard `x`.
 
