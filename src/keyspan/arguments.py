@@ -1,5 +1,6 @@
 """Reading lengths, ids and offsets in every form that users write them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from keyspan.limits import check_shape
 from keyspan.packing import untraced
-from keyspan.spans import Array
+from keyspan.spans import Array, Shape
 
 Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
 
@@ -29,9 +30,16 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, Tensor) else value
 
 
+def _once(strides: Sequence[int]) -> tuple[Any, ...]:
+    """The index that takes one entry of each broadcast axis."""
+    return *(slice(None if step else 1) for step in strides), ...
+
+
 def as_tensor(name: str, value: Any) -> Tensor:
     """`value` as a tensor of bools or real numbers. It may share memory with `value`."""
     if isinstance(value, Tensor):
+        if value.is_nested or value.layout != torch.strided:
+            raise TypeError(f"{name} is nested or sparse. Pass an ordinary tensor.")
         return value
     if torch.compiler.is_compiling():
         return torch.as_tensor(value, device="cpu")
@@ -45,33 +53,62 @@ def as_tensor(name: str, value: Any) -> Tensor:
         raise TypeError(f"{name} must hold numbers, got {value!r:.60}. Pass integers.")
     # PyTorch takes neither read-only memory, negative strides nor a foreign byte order.
     native = np.dtype(f"{array.dtype.kind}{min(array.dtype.itemsize, 8)}")
-    return torch.from_numpy(array.astype(native)).view(array.shape)
+    if 0 not in array.strides:
+        return torch.from_numpy(array.astype(native))
+    return torch.from_numpy(array[_once(array.strides)].astype(native)).expand(array.shape)
+
+
+def on_host(values: Tensor) -> Tensor:
+    """`values` on the CPU with adjacent last entries. Axes that broadcast still do."""
+    if values.is_cpu and values.stride(-1) <= 1:
+        return values
+    return values[_once(values.stride())].contiguous().cpu().expand(values.shape)
+
+
+def _check_integer_type(name: str, values: Tensor) -> None:
+    if values.dtype == torch.bool or values.dtype.is_complex:
+        raise TypeError(
+            f"{name} is {values.dtype}: it must hold integers. "
+            "For a bool mask use ks.padding or Mask.from_dense."
+        )
+
+
+def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HIGHEST) -> Array:
+    """`values` as int64, each in `low..high`. It may share their memory, and is not traceable."""
+    _check_integer_type(name, values)
+    if values.is_meta:
+        raise ValueError(f"{name} is on the meta device, so it has no values. Pass real ones.")
+    fractional = values.dtype.is_floating_point
+    array = (values.double() if fractional else values).numpy(force=True)
+    if fractional and not (whole := np.isfinite(array) & (array == np.floor(array))).all():
+        raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
+    if array.size and (array.dtype.kind != "i" or (low, high) != (_LOWEST, _HIGHEST)):
+        for extreme in int(array.min()), int(array.max()):
+            if not low <= extreme <= high:
+                raise ValueError(f"{name} holds {extreme}. Pass values in the range {low}..{high}.")
+    return array.astype(np.int64, copy=False)
+
+
+def flag_array(name: str, values: Tensor) -> Array:
+    """Bools, or zeros and ones, as bools. Otherwise as `integer_array`."""
+    if values.dtype == torch.bool:
+        return values.numpy(force=True)
+    return integer_array(name, values, 0, 1).astype(bool)
 
 
 @untraced(lambda values, *_: torch.empty(values.shape, dtype=torch.int64, device="cpu"))
 def _whole_numbers(values: Tensor, name: str, low: int, high: int) -> Tensor:
-    fractional = values.is_floating_point()
-    array = (values.double() if fractional else values).numpy(force=True)
-    if fractional and not (whole := np.isfinite(array) & (array == np.floor(array))).all():
-        raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
-    for extreme in (int(array.min()), int(array.max())) if array.size else ():
-        if not low <= extreme <= high:
-            raise ValueError(f"{name} holds {extreme}. Pass values in the range {low}..{high}.")
-    return torch.from_numpy(array.astype(np.int64, order="C"))
+    return torch.from_numpy(integer_array(name, values, low, high).copy())
 
 
 def integers(name: str, value: Ints, low: int = _LOWEST, high: int = _HIGHEST) -> Tensor:
     """A copy of `value` as int64 on the CPU, each of its numbers in `low..high`."""
     values = as_tensor(name, value)
-    if values.dtype == torch.bool or values.is_complex():
-        raise TypeError(
-            f"{name} is {values.dtype}: it must hold integers. "
-            "For a bool mask use ks.padding or Mask.from_dense."
-        )
+    _check_integer_type(name, values)
     return _whole_numbers(values, name, low, high)
 
 
-def integer(name: str, value: Any, low: int = 0) -> int:
+def integer(name: str, value: Any, low: float = 0) -> int:
     """One whole number that is at least `low`."""
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
         values = integers(name, value)
@@ -80,6 +117,14 @@ def integer(name: str, value: Any, low: int = 0) -> int:
         value = int(values)
     if value < low:
         raise ValueError(f"{name} is {value}. Pass {low} or more.")
+    return value
+
+
+def one_id(name: str, value: Any) -> int:
+    """One id, which may be any int64."""
+    value = integer(name, value, _LOWEST)
+    if value > _HIGHEST:
+        raise ValueError(f"{name} is {value}, which no id can be. Pass one that fits in 64 bits.")
     return value
 
 
@@ -100,29 +145,47 @@ def by_sequence(name: str, values: Tensor) -> Tensor:
     return values if values.ndim == 2 else values[None]
 
 
-def one_per_sequence(name: str, values: Tensor) -> Tensor:
-    """A number or a `(batch,)` vector, as `(batch, 1, 1, 1)`."""
+def sequences(name: str, values: Tensor) -> int:
+    """The batch of a number or of a `(batch,)` vector."""
     if values.ndim > 1:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}. Pass one number, or one per sequence."
         )
-    return values.view(values.numel(), 1, 1, 1)
+    return values.numel()
+
+
+def read_offset(offset: Ints | None, q_len: int, kv_len: int) -> tuple[Tensor | None, Shape]:
+    """`offset` as a tensor, and the shape of a mask that has it."""
+    if offset is None:
+        return None, (1, 1, q_len, kv_len)
+    offsets = as_tensor("offset", offset)
+    check_shape(shape := (sequences("offset", offsets), 1, q_len, kv_len))
+    return offsets, shape
+
+
+def position_array(offsets: Tensor | None, shape: Sequence[int]) -> Array:
+    """Where each query sits among the keys, in a shape that broadcasts to `shape[:3]`."""
+    _, _, q_len, kv_len = shape
+    if offsets is None:
+        return np.arange(kv_len - q_len, kv_len)
+    return integer_array("offset", offsets, -(2**60), 2**60).reshape(-1, 1, 1) + np.arange(q_len)
+
+
+@untraced(lambda _, shape: torch.empty(*shape[:3], 1, dtype=torch.int64, device="cpu"))
+def _positions(offsets: Tensor | None, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(position_array(offsets, shape)).view(*shape[:3], 1)
 
 
 def positions(q_len: int, kv_len: int, offset: Ints | None = None) -> Tensor:
     """Where each query sits among the keys, as `(batch, 1, q_len, 1)`."""
-    if offset is None:
-        return torch.arange(kv_len - q_len, kv_len, device="cpu").view(1, 1, q_len, 1)
-    offsets = one_per_sequence("offset", integers("offset", offset, -(2**60), 2**60))
-    check_shape((len(offsets), 1, q_len, kv_len))
-    return torch.arange(q_len, device="cpu").view(q_len, 1) + offsets
+    return _positions(*read_offset(offset, q_len, kv_len))
 
 
 def reach(name: str, keys: int | None) -> int:
     """How far a window goes on one side."""
     if keys is None:
         return UNLIMITED
-    keys = integer(name, keys, -(2**63))
+    keys = integer(name, keys, -math.inf)
     if keys < 0:
         raise ValueError(
             f"{name} is {keys}: a window cannot be negative. Pass {name}=None for no limit."

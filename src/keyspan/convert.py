@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad as pad_with
 from torch.nn.utils.rnn import pad_sequence
 
-from keyspan.arguments import Ints, as_tensor, by_sequence, device_of, integer, integers
+from keyspan.arguments import Ints, as_tensor, by_sequence, device_of, integer, integers, one_id
 from keyspan.limits import MAX_LENGTH, check_shape
 
 __all__ = [
@@ -93,10 +93,10 @@ def to_cu_seqlens(ids: Ints, *, pad: int | None = None) -> Tensor:
     >>> to_cu_seqlens([[1, 1, 2], [1, 1, 0]], pad=0)
     tensor([0, 2, 3, 5], dtype=torch.int32)
     """
-    rows = by_sequence("ids", integers("ids", ids))
+    rows = by_sequence("ids", _tokens("ids", ids))
     real = torch.ones_like(rows, dtype=torch.bool)
     if pad is not None:
-        real = rows != integer("pad", pad, -(2**63))
+        real = rows != one_id("pad", pad)
     sequences, names = real.nonzero()[:, 0], rows[real]
     opens = torch.ones_like(names, dtype=torch.bool)
     opens[1:] = (names.diff() != 0) | (sequences.diff() != 0)
@@ -112,9 +112,10 @@ def to_cu_seqlens(ids: Ints, *, pad: int | None = None) -> Tensor:
 
 
 def _tokens(name: str, values: Ints) -> Tensor:
-    tokens = integers(name, values)
-    by_sequence(name, tokens)
-    return tokens
+    tokens = as_tensor(name, values)
+    batch, length = by_sequence(name, tokens).shape
+    check_shape((batch, 1, length, length))
+    return integers(name, tokens)
 
 
 def _count_ends(ends: Tensor) -> Tensor:

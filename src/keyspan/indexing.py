@@ -1,5 +1,7 @@
 """What `mask[b, h, q, k]` selects."""
 
+import math
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from keyspan import spans
 from keyspan.arguments import as_tensor, integer, integers
+from keyspan.limits import MAX_LENGTH, check_shape
 from keyspan.packing import pack, unpack, untraced
 from keyspan.spans import Shape
 
@@ -35,23 +38,50 @@ def _pick(packed: Tensor, axis: int, index: Tensor) -> Tensor:
 def _four(key: Any) -> list[Any]:
     items = list(key) if isinstance(key, tuple) else [key]
     for place, item in enumerate(items):
-        if item is Ellipsis:
+        if isinstance(item, EllipsisType):  # under torch.compile, `is` would fix a slice's bounds
             items[place : place + 1] = [slice(None)] * (5 - len(items))
             break
-    if len(items) > 4 or any(item is None or item is Ellipsis for item in items):
+    if len(items) > 4 or any(isinstance(item, NoneType | EllipsisType) for item in items):
         raise ValueError(f"A mask stays 4-D, so {key!r} cannot index it. Write mask[b, h, q, k].")
     return items + [slice(None)] * (4 - len(items))
 
 
-def _index_vector(name: str, item: Any, size: int) -> Tensor:
+def _index_vector(name: str, item: Any, size: int | None) -> Tensor:
+    """An axis that broadcasts has no `size`: it stands for any."""
     index = as_tensor(name, item)
-    if index.ndim > 1 or (index.dtype == torch.bool and index.shape != (size,)):
+    flags = index.dtype == torch.bool
+    if index.ndim > 1 or (flags and (index.ndim == 0 or size not in (None, index.shape[0]))):
         raise ValueError(
-            f"{name} has shape {tuple(index.shape)}. Pass a vector of integers, or of {size} bools."
+            f"{name} has shape {tuple(index.shape)}. "
+            "Pass a vector of integers, or one bool for each entry."
         )
-    if index.dtype == torch.bool:
-        index = index.nonzero()
-    return integers(name, index, -size, size - 1).flatten()
+    index = index.nonzero() if flags else index
+    check_shape((index.numel(), 1, 1, 1))
+    return (
+        integers(name, index) if size is None else integers(name, index, -size, size - 1)
+    ).flatten()
+
+
+def _bound(name: str, value: Any, size: int, default: int) -> int:
+    """One end of a slice, in `0..size`. Unlike `slice.indices`, this leaves sizes symbolic."""
+    if value is None:
+        return default
+    value = integer(name, value, -math.inf)
+    return max(value + size, 0) if value < 0 else min(value, size)
+
+
+def _select_on(packed: Tensor, axis: int, size: int, item: Any) -> tuple[Tensor, int]:
+    """The packed spans and the size of `axis` after indexing it with `item`."""
+    name, broadcasts = f"The index on {_AXES[axis]}", axis < 2 and size == 1
+    if not isinstance(item, slice):
+        index = _index_vector(name, item, None if broadcasts else size)
+        return (packed, 1) if broadcasts else (_pick(packed, axis, index), index.shape[0])
+    step = 1 if item.step is None else integer(f"The step on {_AXES[axis]}", item.step, 1)
+    start, stop = _bound(name, item.start, size, 0), _bound(name, item.stop, size, size)
+    count = max(0, (stop - start + step - 1) // step)
+    if broadcasts or count == size:
+        return packed, size
+    return _slice(packed, axis, start, stop, min(step, MAX_LENGTH)), count
 
 
 def select(packed: Tensor, shape: Shape, key: Any) -> tuple[Tensor, Shape]:
@@ -63,17 +93,12 @@ def select(packed: Tensor, shape: Shape, key: Any) -> tuple[Tensor, Shape]:
             "Two index vectors could mean pairs or a grid. For a grid, index one axis at a time."
         )
     for axis in (2, 0, 1, 3):  # the queries first: that usually leaves the fewest rows
-        item, size, name = items[axis], shape[axis], f"The index on {_AXES[axis]}"
-        if isinstance(item, slice) and item.step is not None:
-            integer(f"The step on {_AXES[axis]}", item.step, 1)
-        if axis < 2 and size == 1:
-            continue
-        if isinstance(item, slice):
-            start, stop, step = item.indices(size)
-            result[axis] = max(0, (stop - start + step - 1) // step)
-            if result[axis] != size:
-                packed = _slice(packed, axis, start, stop, step)
-        else:
-            index = _index_vector(name, item, size)
-            packed, result[axis] = _pick(packed, axis, index), len(index)
+        if not _is_everything(items[axis]):
+            packed, result[axis] = _select_on(packed, axis, shape[axis], items[axis])
     return packed, (result[0], result[1], result[2], result[3])
+
+
+def _is_everything(item: Any) -> bool:
+    return (
+        isinstance(item, slice) and item.start is None and item.stop is None and item.step is None
+    )

@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from keyspan import indexing, spans
-from keyspan.arguments import CPU, Ints, as_tensor, device_of, integer, integers, sizes
+from keyspan.arguments import CPU, Ints, as_tensor, device_of, integer, integers, on_host, sizes
 from keyspan.limits import check_cells, check_shape, check_spans
-from keyspan.packing import pack, unpack, untraced
+from keyspan.packing import pack, read, unpack, untraced
 from keyspan.pictures.text import text
 from keyspan.spans import Shape
 
@@ -51,7 +50,7 @@ class Mask:
     @classmethod
     def from_blocked(cls, blocked: Any) -> "Mask":
         """The same with `True` for *hidden*, as in the `attn_mask` of `torch.nn`."""
-        return ~cls.from_dense(_cells("blocked", blocked))
+        return cls.from_dense(_cells("blocked", blocked)).complement()
 
     @classmethod
     def from_spans(cls, starts: Ints, ends: Ints, kv_len: int) -> "Mask":
@@ -122,7 +121,7 @@ class Mask:
 
     @property
     def nbytes(self) -> int:
-        """The size of the spans: 4 bytes a row and 8 a span."""
+        """The size of the spans: 4 bytes a row and at most 8 a span."""
         return self._packed.nbytes
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
@@ -134,7 +133,7 @@ class Mask:
 
     def equal(self, other: "Mask") -> bool:
         """Whether `other` has the same shape and the same visible cells."""
-        return np.array_equal(spans_of(self).packed, spans_of(_operand(other, "equal")).packed)
+        return spans.equal(spans_of(self), spans_of(_operand(other, "equal")))
 
     def to_dense(self) -> Tensor:
         """A bool tensor of `shape`, `True` where a query may attend."""
@@ -143,8 +142,8 @@ class Mask:
 
     def to_additive(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor of `shape` to add to scores: 0 where visible, `-inf` where hidden."""
-        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-            raise TypeError(f"dtype is {dtype}, which has no -inf. Pass a floating-point dtype.")
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+            raise TypeError(f"dtype is {dtype}. Pass float32, bfloat16, float16 or float64.")
         allowed = self.to_dense()
         return torch.full_like(allowed, -math.inf, dtype=dtype).masked_fill_(allowed, 0)
 
@@ -179,8 +178,11 @@ class Mask:
 
     __rand__, __ror__ = __and__, __or__
 
-    def __invert__(self) -> "Mask":
+    def complement(self) -> "Mask":
+        """`~mask`, as a method: `torch.compile` traces the operator `~` on tensors only."""
         return Mask(_complement(self._packed), self._shape, self._device)
+
+    __invert__ = complement
 
     def __getitem__(self, key: Any) -> "Mask":
         """Index with ints, slices and at most one vector, which on the keys must rise.
@@ -220,18 +222,37 @@ class Mask:
 
         return mask_figure(spans_of(self), labels, query_labels, ax)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "spans": torch.from_numpy(spans_of(self).packed)}
+    def __copy__(self) -> "Mask":
+        return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        version = state.get("version")
-        if version != FORMAT_VERSION or not isinstance(state.get("spans"), Tensor):
-            raise ValueError(
-                f"This saved mask has format version {version!r}, or is damaged. "
-                f"This keyspan reads version {FORMAT_VERSION}: for a later one, upgrade keyspan."
-            )
-        loaded = spans.parse(state["spans"].numpy(force=True))
-        self._packed, self._shape, self._device = pack(loaded), loaded.shape, state["spans"].device
+    def __deepcopy__(self, memo: object) -> "Mask":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "spans": torch.from_numpy(spans_of(self).packed),
+            "device": torch.empty(0, dtype=torch.uint8, device=self._device),  # for map_location
+        }
+
+    def __setstate__(self, state: Any) -> None:
+        loaded = _read_state(state)
+        self._packed, self._shape, self._device = pack(loaded), loaded.shape, state["device"].device
+
+
+def _read_state(state: Any) -> spans.Spans:
+    version = state.get("version") if isinstance(state, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ValueError(
+            f"This saved mask has format version {version}, and this keyspan reads version "
+            f"{FORMAT_VERSION}. Upgrade keyspan."
+        )
+    whole = version == FORMAT_VERSION and all(
+        isinstance(state.get(part), Tensor) for part in ("spans", "device")
+    )
+    if not whole:
+        raise ValueError("This mask's data is damaged: a part is missing. Build the mask again.")
+    return read(state["spans"])
 
 
 def spans_of(mask: Mask) -> spans.Spans:
@@ -247,13 +268,6 @@ def between(starts: Tensor, ends: Tensor, kv_len: int) -> Mask:
         b if a == 1 else a for a, b in zip(starts.shape[:3], ends.shape[:3], strict=True)
     ]
     return Mask(_between(starts, ends, kv_len), (batch, heads, q_len, kv_len))
-
-
-def repeat_rows(mask: Mask, q_len: int) -> Mask:
-    """A mask of one query, for each of `q_len` queries."""
-    batch, heads, _, kv_len = mask.shape
-    shape = (batch, heads, q_len, kv_len)
-    return mask if q_len == 1 else Mask(_expand(mask._packed, shape), shape, mask.device)
 
 
 def _shape_of(cells: Tensor) -> Shape:
@@ -273,7 +287,9 @@ def _cells(name: str, value: Any) -> Tensor:
             f"{name} is {tuple(cells.shape)}. Pass (q_len, kv_len) or (batch, heads, q_len, "
             f"kv_len): {name}[:, None] makes one mask per sequence of a 3-D tensor."
         )
-    return cells if cells.ndim == 4 else cells[None, None]
+    cells = cells if cells.ndim == 4 else cells[None, None]
+    check_shape(cells.shape)
+    return cells
 
 
 def _operand(other: object, operation: str) -> Mask:
@@ -314,12 +330,7 @@ def _between(starts: Tensor, ends: Tensor, kv_len: int) -> Tensor:
 
 @untraced()
 def _from_dense(allowed: Tensor) -> Tensor:
-    return pack(spans.from_dense(allowed.numpy(force=True)))
-
-
-@untraced()
-def _expand(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    return pack(spans.expand(unpack(packed), shape))
+    return pack(spans.from_dense(on_host(allowed).numpy()))
 
 
 @untraced()

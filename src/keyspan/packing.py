@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import allocate_size
 
 from keyspan.spans import Spans, parse
 
@@ -34,14 +35,29 @@ def unpack(packed: Tensor) -> Spans:
     storage, version = packed.untyped_storage(), 0 if packed.is_inference() else packed._version
     spans, known_version = _known.get(storage, (None, None))
     if spans is None or known_version != version or packed.shape != spans.packed.shape:
-        spans = parse(packed.numpy(force=True))
+        spans = read(packed)
         _known[storage] = spans, version
     return spans
 
 
+def read(packed: Tensor) -> Spans:
+    """A checked copy of the spans in a tensor of unknown origin."""
+    if packed.dtype != torch.int32 or packed.layout != torch.strided or packed.is_meta:
+        raise ValueError(
+            f"This mask's data is damaged: it became {packed.dtype} on {packed.device}. "
+            "Move a mask with mask.to(device), and cast only floating-point tensors."
+        )
+    return parse(packed.numpy(force=True))
+
+
+def dynamic_size(least: int = 0) -> int:
+    """For a fake tensor, a size that depends on values."""
+    # Not `ctx.new_dynamic_size`, which breaks the graph unless `fullgraph=True`.
+    return allocate_size(torch.library.get_ctx()._shape_env, least)
+
+
 def _any_spans(*_: Any) -> Tensor:
-    size = torch.library.get_ctx().new_dynamic_size(min=5)
-    return torch.empty(size, dtype=torch.int32, device="cpu")
+    return torch.empty(dynamic_size(5), dtype=torch.int32, device="cpu")
 
 
 def untraced(fake: Callable[..., Tensor] = _any_spans) -> Callable[[F], F]:

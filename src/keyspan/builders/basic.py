@@ -3,27 +3,34 @@
 Where `q_len` and `kv_len` differ, the queries are the last `q_len` positions.
 """
 
-import torch
+from collections.abc import Sequence
+
+import numpy as np
 from torch import Tensor
 
 from keyspan import spans
 from keyspan.arguments import (
+    UNLIMITED,
     Ints,
     as_tensor,
     by_sequence,
     device_of,
-    flags,
-    integer,
-    integers,
-    one_per_sequence,
-    positions,
+    flag_array,
+    integer_array,
+    one_id,
+    position_array,
     reach,
+    read_offset,
     require_own_positions,
+    sequences,
     sizes,
 )
 from keyspan.limits import check_shape
-from keyspan.mask import Mask, between, repeat_rows
+from keyspan.mask import Mask
 from keyspan.packing import pack, untraced
+
+# These masks are built on every step. So each builder only checks shapes, and leaves the values to
+# one function in NumPy, whose small operations cost a fraction of PyTorch's.
 
 
 def full(q_len: int, kv_len: int | None = None) -> Mask:
@@ -67,10 +74,18 @@ def window(
     · ■ ■ ·
     · · ■ ■
     """
-    q_len, kv_len = sizes(q_len, kv_len)
-    left, right = reach("left", left), reach("right", right)
-    here = positions(q_len, kv_len, offset)
-    return between(here - left, here + (right + 1), kv_len).to(device_of(offset))
+    offsets, shape = read_offset(offset, *sizes(q_len, kv_len))
+    packed = _window(offsets, shape, reach("left", left), reach("right", right))
+    return Mask(packed, shape, device_of(offset))
+
+
+@untraced()
+def _window(offsets: Tensor | None, shape: Sequence[int], left: int, right: int) -> Tensor:
+    here = position_array(offsets, shape)
+    starts = None if left == UNLIMITED else np.maximum(here - left, 0)
+    return pack(
+        spans.one_a_row(shape, starts, np.minimum(np.maximum(here + (right + 1), 0), shape[3]))
+    )
 
 
 def valid_lengths(
@@ -92,13 +107,18 @@ def valid_lengths(
             f"lengths has shape {tuple(lengths.shape)}. Pass (batch,) for one length per "
             f"sequence, or (batch, {q_len}) for one per query."
         )
-    check_shape((len(lengths) if lengths.ndim else 1, 1, q_len, kv_len))
-    ends = integers("lengths", lengths, 0, kv_len)
-    ends = ends[:, None, :, None] if ends.ndim == 2 else one_per_sequence("lengths", ends)
+    check_shape(shape := (lengths.shape[0] if lengths.ndim else 1, 1, q_len, kv_len))
+    _check_rows(rows, q_len, kv_len)
+    return Mask(_valid_lengths(lengths, shape, rows), shape, lengths.device)
+
+
+@untraced()
+def _valid_lengths(lengths: Tensor, shape: Sequence[int], rows: bool) -> Tensor:
+    ends = integer_array("lengths", lengths, 0, shape[3])
+    ends = ends[:, None] if ends.ndim == 2 else ends.reshape(-1, 1, 1)
     if rows:
-        require_own_positions("rows=True", q_len, kv_len)
-        ends = ends * (positions(q_len, kv_len) < ends)
-    return between(_zeros(q_len), ends, kv_len).to(lengths.device)
+        ends = ends * (position_array(None, shape) < ends)
+    return pack(spans.one_a_row(shape, None, ends))
 
 
 def padding(keep: Ints, q_len: int | None = None, *, rows: bool = False) -> Mask:
@@ -113,12 +133,17 @@ def padding(keep: Ints, q_len: int | None = None, *, rows: bool = False) -> Mask
     """
     keep = by_sequence("keep", as_tensor("keep", keep))
     q_len, kv_len = sizes(q_len, keep.shape[1])
-    check_shape((len(keep), 1, q_len, kv_len))
-    real = flags("keep", keep)
+    check_shape(shape := (keep.shape[0], 1, q_len, kv_len))
+    _check_rows(rows, q_len, kv_len)
+    return Mask(_padding(keep, shape, rows), shape, keep.device)
+
+
+@untraced()
+def _padding(keep: Tensor, shape: Sequence[int], rows: bool) -> Tensor:
+    real = flag_array("keep", keep)
     if rows:
-        require_own_positions("rows=True", q_len, kv_len)
-        return _same_id(real[:, kv_len - q_len :], real, 0).to(keep.device)
-    return repeat_rows(Mask.from_dense(real[:, None, None]), q_len).to(keep.device)
+        return pack(spans.own_documents(real, shape[2], pad=False))
+    return pack(spans.expand(spans.from_dense(real[:, None, None]), shape))
 
 
 def documents(
@@ -139,20 +164,24 @@ def documents(
         query_ids = by_sequence("query_ids", as_tensor("query_ids", query_ids))
         q_len = query_ids.shape[1] if q_len is None else q_len
     q_len, kv_len = sizes(q_len, ids.shape[1])
-    check_shape((len(ids), 1, q_len, kv_len))
-    keys = integers("ids", ids)
+    check_shape(shape := (ids.shape[0], 1, q_len, kv_len))
     if query_ids is None:
         require_own_positions("documents without query_ids", q_len, kv_len)
-        queries = keys[:, kv_len - q_len :]
-    elif query_ids.shape == (len(ids), q_len):
-        queries = integers("query_ids", query_ids)
-    else:
+    elif query_ids.shape != (shape[0], q_len):
         raise ValueError(
             f"query_ids has shape {tuple(query_ids.shape)}. "
-            f"Pass it as (batch, q_len), which is {(len(ids), q_len)}."
+            f"Pass it as (batch, q_len), which is {(shape[0], q_len)}."
         )
-    pad = None if pad is None else integer("pad", pad, -(2**63))
-    return _same_id(queries, keys, pad).to(ids.device)
+    packed = _documents(ids, query_ids, q_len, None if pad is None else one_id("pad", pad))
+    return Mask(packed, shape, ids.device)
+
+
+@untraced()
+def _documents(ids: Tensor, query_ids: Tensor | None, q_len: int, pad: int | None) -> Tensor:
+    keys = integer_array("ids", ids)
+    if query_ids is None:
+        return pack(spans.own_documents(keys, q_len, pad))
+    return pack(spans.matching(integer_array("query_ids", query_ids), keys, pad))
 
 
 def prefix_lm(lengths: Ints, q_len: int, kv_len: int | None = None) -> Mask:
@@ -164,21 +193,19 @@ def prefix_lm(lengths: Ints, q_len: int, kv_len: int | None = None) -> Mask:
     ■ ■ ■ ·
     ■ ■ ■ ■
     """
-    q_len, kv_len = sizes(q_len, kv_len)
-    prefix = one_per_sequence("lengths", integers("lengths", lengths, 0, kv_len))
-    check_shape((len(prefix), 1, q_len, kv_len))
-    ends = torch.maximum(prefix, positions(q_len, kv_len) + 1)
-    return between(_zeros(q_len), ends, kv_len).to(device_of(lengths))
-
-
-def _zeros(q_len: int) -> Tensor:
-    return torch.zeros(1, 1, q_len, 1, dtype=torch.int64, device="cpu")
-
-
-def _same_id(queries: Tensor, keys: Tensor, pad: int | None) -> Mask:
-    return Mask(_matching(queries, keys, pad), (len(keys), 1, queries.shape[1], keys.shape[1]))
+    lengths = as_tensor("lengths", lengths)
+    check_shape(shape := (sequences("lengths", lengths), 1, *sizes(q_len, kv_len)))
+    return Mask(_prefix_lm(lengths, shape), shape, lengths.device)
 
 
 @untraced()
-def _matching(queries: Tensor, keys: Tensor, pad: int | None) -> Tensor:
-    return pack(spans.matching(queries.numpy(), keys.numpy(), pad))
+def _prefix_lm(lengths: Tensor, shape: Sequence[int]) -> Tensor:
+    prefix = integer_array("lengths", lengths, 0, shape[3]).reshape(-1, 1, 1)
+    return pack(spans.one_a_row(shape, None, np.maximum(prefix, position_array(None, shape) + 1)))
+
+
+def _check_rows(rows: object, q_len: int, kv_len: int) -> None:
+    if not isinstance(rows, bool):
+        raise TypeError(f"rows is {rows!r:.60}. Pass True or False.")
+    if rows:
+        require_own_positions("rows=True", q_len, kv_len)

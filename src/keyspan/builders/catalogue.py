@@ -13,8 +13,10 @@ from keyspan.arguments import (
     flags,
     integer,
     integers,
+    one_id,
     positions,
     reach,
+    read_offset,
     require_own_positions,
     sizes,
 )
@@ -64,9 +66,10 @@ def dilated(
     step, (q_len, kv_len) = min(integer("step", step, 1), UNLIMITED), sizes(q_len, kv_len)
     if step == 1:
         return window(q_len, kv_len, left=left, right=right, offset=offset)
-    left, right, here = reach("left", left), reach("right", right), positions(q_len, kv_len, offset)
+    left, right = reach("left", left), reach("right", right)
     count = min(left + right + 1, (kv_len + step - 1) // step)
-    check_spans(here.numel() * count)
+    check_spans(read_offset(offset, q_len, kv_len)[1][0] * q_len * count)
+    here = positions(q_len, kv_len, offset)
     first = torch.maximum(here - min(left * step, UNLIMITED), here % step)
     keys = first + torch.arange(count, device="cpu") * step
     ends = keys + (keys <= here + min(right * step, UNLIMITED))
@@ -86,7 +89,7 @@ def global_tokens(is_global: Ints, q_len: int | None = None) -> Mask:
     """
     is_global = by_sequence("is_global", as_tensor("is_global", is_global))
     q_len, kv_len = sizes(q_len, is_global.shape[1])
-    check_shape((len(is_global), 1, q_len, kv_len))
+    check_shape((is_global.shape[0], 1, q_len, kv_len))
     require_own_positions("global_tokens", q_len, kv_len)
     chosen = flags("is_global", is_global)
     rows = valid_lengths(chosen[:, kv_len - q_len :] * kv_len, q_len, kv_len)
@@ -107,11 +110,13 @@ def shared_prefix(
     ■ ■ ■ ■ ·
     ■ ■ · · ■
     """
-    own, prefix = documents(ids, q_len, pad=pad), integer("prefix", prefix, -(2**63))
-    (_, _, q_len, kv_len), keys = own.shape, by_sequence("ids", integers("ids", ids))
+    ids, prefix = by_sequence("ids", as_tensor("ids", ids)), one_id("prefix", prefix)
+    q_len, kv_len = sizes(q_len, ids.shape[1])
+    require_own_positions("shared_prefix", q_len, kv_len)
+    own, keys = documents(ids, q_len, pad=pad), integers("ids", ids)
     wanted = torch.full_like(keys[:, kv_len - q_len :], prefix)
     if pad is not None:
-        if (pad := integer("pad", pad, -(2**63))) == prefix:
+        if (pad := one_id("pad", pad)) == prefix:
             raise ValueError(f"pad and prefix are both {pad}. Give the prompt an id of its own.")
         wanted = wanted.masked_fill(keys[:, kv_len - q_len :] == pad, pad)
     return (own | documents(keys, pad=pad, query_ids=wanted)) & causal(q_len, kv_len)
@@ -133,7 +138,7 @@ def tree(parents: Ints, kv_len: int | None = None) -> Mask:
     nodes, kv_len = sizes(parents.shape[1], kv_len)
     if nodes > kv_len:
         raise ValueError(f"kv_len is {kv_len}, below the {nodes} nodes. Pass the cache plus them.")
-    check_shape(shape := (len(parents), 1, nodes, kv_len))
+    check_shape(shape := (parents.shape[0], 1, nodes, kv_len))
     return Mask(_ancestors(integers("parents", parents, -1, nodes), kv_len), shape, parents.device)
 
 
@@ -178,8 +183,8 @@ def neighborhood(height: int, width: int, *, size: int | tuple[int, int]) -> Mas
     )  # whole lines join
     check_spans(pixels * lines)
     here = positions(pixels, pixels)
-    top = (here // max(width, 1) - sides[0] // 2).clamp(0, height - tall)
-    left = (here % max(width, 1) - sides[1] // 2).clamp(0, width - wide)
+    top = (here // max(width, 1) - tall // 2).clamp(0, height - tall)
+    left = (here % max(width, 1) - wide // 2).clamp(0, width - wide)
     starts = top * width + left + torch.arange(lines, device="cpu") * width
     return between(starts, starts + keys, pixels)
 
@@ -202,6 +207,7 @@ def block_diffusion(size: int, length: int) -> Mask:
     """
     size, length = min(integer("size", size, 1), UNLIMITED), integer("length", length)
     total, _ = sizes(2 * length, None)
+    check_spans(2 * total)
     here = positions(total, total)
     noisy, start = here < length, here % max(length, 1) // size * size
     end = (start + size).clamp(max=length)

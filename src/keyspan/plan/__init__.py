@@ -2,10 +2,12 @@
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from keyspan import spans
+from keyspan.arguments import on_host
 from keyspan.plan.build import build
 from keyspan.plan.layout import TILE
 from keyspan.spans import Array, Shape, Spans
@@ -35,18 +37,22 @@ def plan_of(mask: Spans | Tensor, grain: int) -> Plan:
     Spans keep their plan. A 4-D bool tensor, which may change, is planned on every call.
     """
     if isinstance(mask, Spans):
-        arrays = mask.first, mask.starts, mask.ends
-        return mask.cached(grain, lambda: Plan(mask.shape, *build(mask.shape, grain, arrays, None)))
+        return mask.cached(grain, functools.partial(_from_spans, mask, grain))
+    mask = on_host(mask)
     batch, heads, q_len, kv_len = mask.shape
-    if mask.stride(3) == 0:
-        ends = mask[..., :1].long().numpy(force=True) * kv_len
-        return plan_of(spans.between(0 * ends, ends, kv_len), grain)
-    if mask.stride(3) != 1 or not mask.is_cpu:
-        distinct = mask[tuple(slice(None if step else 1) for step in mask.stride())]
-        mask = distinct.contiguous().cpu().expand(mask.shape)
-    extent = 1 + sum(
-        (size - 1) * step for size, step in zip(mask.shape, mask.stride(), strict=True)
-    )
-    flat = mask.as_strided((extent,), (1,)).view(torch.uint8).numpy()
     shape = batch, heads, q_len, kv_len
+    if mask.stride(3) == 0 or not mask.numel():
+        return plan_of(spans.from_dense(mask.numpy()), grain)
+    extent = 1 + sum((size - 1) * step for size, step in zip(shape, mask.stride(), strict=True))
+    flat = mask.as_strided((extent,), (1,)).numpy().view(np.uint8)
     return Plan(shape, *build(shape, grain, None, (flat, *mask.stride()[:3])))
+
+
+def _from_spans(mask: Spans, grain: int) -> Plan:
+    if isinstance(mask, spans.Shared) and TILE * mask.count > mask.rows * mask.shape[3]:
+        rows = mask.index.reshape(-1, mask.shape[2])
+        if (rows == rows[:, :1]).all():  # then one row of cells is less than a tile's spans
+            cells = spans.to_dense(spans.take(mask, 2, np.arange(1)))
+            return plan_of(torch.from_numpy(cells).expand(mask.shape), grain)
+    mask = spans.listed(mask)
+    return Plan(mask.shape, *build(mask.shape, grain, (mask.first, mask.starts, mask.ends), None))

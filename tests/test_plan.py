@@ -1,0 +1,100 @@
+"""A plan says what its mask says, whatever that was made from, and stays small."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import keyspan as ks
+from keyspan import builders
+from keyspan.mask import spans_of
+from keyspan.plan import plan_of
+from keyspan.plan.layout import FULL, TILE
+from tests.masks import composed
+
+GRAINS = (1, 8, 16, 64)
+
+
+def cells_of(plan, grain):
+    """Read a plan as `layout` describes it."""
+    batch, heads, q_len, kv_len = plan.shape
+    cells = np.zeros((len(plan.tiles) - 1, TILE, kv_len), bool)
+    for tile, (low, high) in enumerate(itertools.pairwise(plan.tiles["stretch"])):
+        reached = 0
+        for key, keys, row, rows, word, step in plan.stretches[low:high].tolist():
+            assert reached <= key < key + keys <= kv_len
+            reached = key + keys
+            assert row % grain == rows % grain == 0 <= row < row + rows <= TILE
+            if word == FULL:
+                cells[tile, row : row + rows, key:reached] = True
+            else:
+                bits = plan.words[word + np.arange(keys) * step] >> np.arange(TILE)[:, None] & 1
+                assert bits.sum() == bits[row : row + rows].sum() > 0
+                cells[tile, :, key:reached] = bits
+    cells = cells.reshape(batch, heads, plan.tiles_per_head * TILE, kv_len)
+    return torch.from_numpy(cells[:, :, :q_len])
+
+
+def arrays(plan):
+    return [plan.shape, *(x.tolist() for x in (plan.tiles, plan.stretches, plan.words))]
+
+
+def random_masks():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(60):
+        yield composed(rng, rng.choice([1, 2]), *rng.choices([0, 1, 9, 64, 70, 200], k=2), 1)
+    holes = torch.rand(2, 700) < 0.7
+    wide = [ks.padding(holes), ks.padding(holes, rows=True), ks.window(700, left=300, right=9)]
+    for mask in [*wide, ks.padding(holes | (torch.arange(700) > 20)), ks.causal(300, 700)]:
+        yield mask, mask.to_dense()
+
+
+def test_a_plan_reproduces_its_mask_from_spans_or_cells():
+    for (mask, cells), grain in itertools.product(random_masks(), GRAINS):
+        plan = plan_of(spans_of(mask), grain)
+        assert torch.equal(cells_of(plan, grain), cells)
+        assert arrays(plan_of(cells.contiguous(), grain)) == arrays(plan)
+
+
+@pytest.mark.parametrize("distinct", list(itertools.product([1, 2], [1, 3], [1, 70], [1, 150])))
+def test_strides_do_not_change_a_plan(distinct):
+    torch.manual_seed(0)
+    cells = (torch.rand(distinct) < 0.6).expand(2, 3, 70, 150)
+    want = arrays(plan_of(cells.contiguous(), 16))
+    spread = torch.stack([~cells, cells], -1)[..., 1]
+    inset = torch.nn.functional.pad(cells, (3, 2, 1, 0))[:, :, 1:, 3:-2]
+    for view in (cells, cells.mT.contiguous().mT, spread, inset):
+        assert arrays(plan_of(view, 16)) == want
+
+
+def test_spans_keep_their_plan_and_a_tensor_does_not():
+    mask, cells = ks.causal(70), torch.ones(1, 1, 70, 70, dtype=torch.bool)
+    assert plan_of(spans_of(mask), 16) is plan_of(spans_of(mask), 16)
+    plan_of(cells, 16)
+    assert torch.equal(cells_of(plan_of(cells.tril_(), 16), 16), mask.to_dense())
+
+
+def test_heaviest_first():
+    plan = plan_of(spans_of(ks.valid_lengths([5, 200, 90], 200)), 16)
+    assert plan.heaviest_first.tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        ks.full,
+        ks.causal,
+        lambda n: ks.window(n, left=n // 3, right=0),
+        lambda n: ks.documents(torch.arange(n) // (n // 7)) & ks.causal(n),
+        lambda n: ks.valid_lengths([n // 2], n, rows=True),
+        lambda n: builders.global_tokens(torch.arange(n) % (n // 4) == 0),
+        lambda n: builders.block_diffusion(16, n // 2),
+    ],
+)
+def test_size_is_linear(make):
+    for n in (2**12, 2**18):
+        plan = plan_of(spans_of(make(n)), 16)
+        assert plan.tiles.nbytes + plan.stretches.nbytes + plan.words.nbytes <= 32 * n
