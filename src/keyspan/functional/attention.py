@@ -148,7 +148,7 @@ def merge_attention(
     merged = logs.new_zeros(())
     for part, out in enumerate(outputs):
         seen = logs[..., part, None] != -math.inf
-        merged = merged + torch.where(seen, shares[..., part, None] * out, 0)
+        merged = merged + torch.where(seen, shares[..., part, None] * torch.where(seen, out, 0), 0)
     return merged.to(outputs[0].dtype), lse
 
 

@@ -188,8 +188,10 @@ def read_softcap(softcap: Any) -> float:
     if softcap is None:
         return 0.0
     softcap = _number("softcap", softcap)
-    if softcap <= 0:
-        raise ValueError(f"softcap is {softcap}. Pass a positive number, or None for no cap.")
+    if not 1e-30 < softcap < 1e30:  # positive, with room in float32
+        raise ValueError(
+            f"softcap is {softcap}. Pass a positive number below 1e30, or None for no cap."
+        )
     return softcap
 
 

@@ -29,7 +29,6 @@ from keyspan.backends.cpu.matrix import (
     pack,
     padded,
     part,
-    readable,
     stage,
     unstage,
 )
@@ -50,16 +49,13 @@ from keyspan.backends.cpu.scores import (
 )
 from keyspan.backends.cpu.simd import (
     VECTOR,
-    first_lane,
     fma,
     i64,
-    lane_sum,
     load,
     read_int,
     splat,
     store,
     take_ticket,
-    write_float,
 )
 from keyspan.backends.cpu.tiles import accumulate, keys_of, values_of, wish_for_keys, write_result
 from keyspan.jit import inner
@@ -114,16 +110,17 @@ def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
         rows_in(room, room.upstream, 0),
         rows_in(room, room.via, 0),
     )
-    finite = stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
-    pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via, 0)
-    finite &= stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
+    finite = stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
     pack(room.upstream_lanes, upstream, rows, padded(job.v_dim), 1.0, via, 0)
-    out = readable(rows_of(job.out, batch, head, row), rows, job.v_dim, via)
-    for r in range(rows):
+    # Summed in the order of the products, delta cancels exactly in a row that has one weight of 1.
+    pack(room.query_lanes, rows_of(job.out, batch, head, row), rows, job.v_dim, 1.0, via, 0)
+    for lane in range(0, 4 * rows, VECTOR):
         delta = splat(0.0)
-        for c in range(0, job.v_dim, LANES):
-            delta = fma(load(part(out, r, c).at), load(part(upstream, r, c).at), delta)
-        write_float(room.delta + 4 * r, first_lane(lane_sum(delta)))
+        for at in range(lane, job.v_dim * LINE, LINE):
+            delta = fma(load(room.query_lanes + at), load(room.upstream_lanes + at), delta)
+        store(room.delta + lane, delta)
+    finite &= stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
+    pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via, 0)
     offset = per_row(job, batch, head, row)
     stage(floats(room.peak, 0), floats(job.peak + offset, 0), 1, rows, 1.0)
     stage(floats(room.inverse, 0), floats(job.inverse + offset, 0), 1, rows, 1.0)
@@ -272,7 +269,9 @@ def _differentiate_part(
         first, last = extent(tile)
         if row <= tile.row < row_end or (first < end and key < last):
             _wish_for(job, room, tile, following)
-            _start_sums(job, owned, cleared, min(last, end))  # just in time, while they are in the cache
+            _start_sums(
+                job, owned, cleared, min(last, end)
+            )  # just in time, while they are in the cache
             cleared = max(cleared, min(last, end))
             _differentiate_tile(job, room, tile, owned)
         tile = following

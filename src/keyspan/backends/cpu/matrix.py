@@ -6,7 +6,14 @@ from llvmlite import ir
 from numba import types
 
 from keyspan.backends.cpu.codegen import I64, Builder, Value, opaque, primitive, shared
-from keyspan.backends.cpu.formats import BFLOAT16, FLOAT32, for_each_kind, read, read_some, write, write_some
+from keyspan.backends.cpu.formats import (
+    FLOAT32,
+    for_each_kind,
+    read,
+    read_some,
+    write,
+    write_some,
+)
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.prefetch import grant_some
 from keyspan.backends.cpu.simd import (
@@ -72,7 +79,9 @@ def holds_vectors(m: Matrix, columns: int) -> bool:
 
 
 @for_each_kind
-def _read_vectors(kind: int, target: Matrix, source: Matrix, rows: int, end: int, scale: Vector) -> Vector:
+def _read_vectors(
+    kind: int, target: Matrix, source: Matrix, rows: int, end: int, scale: Vector
+) -> Vector:
     found, size = splat(0.0), 4 if kind == FLOAT32 else 2
     for r in range(rows):
         to, at = target.at + r * target.row, source.at + r * source.row
@@ -90,14 +99,18 @@ def stage(target: Matrix, source: Matrix, rows: int, columns: int, factor: float
     found = _read_vectors(source.kind, target, source, rows, whole, splat(factor))
     for c in range(whole, columns, LANES):
         for r in range(rows):
-            x = read_some(source.kind, part(source, r, c).at, source.step, columns - c) * splat(factor)
+            x = read_some(source.kind, part(source, r, c).at, source.step, columns - c) * splat(
+                factor
+            )
             store(part(target, r, c).at, x)
             found = probe(found, x)
     return differs(found, splat(0.0)) == 0
 
 
 @for_each_kind
-def _write_rows(kind: int, target: Matrix, source: Matrix, rows: int, columns: int, factors: int) -> Vector:
+def _write_rows(
+    kind: int, target: Matrix, source: Matrix, rows: int, columns: int, factors: int
+) -> Vector:
     """Adding 0 removes the sign of a zero, which a hidden value could have set."""
     zero = found = splat(0.0)
     whole, size = columns & -LANES, 4 if kind == FLOAT32 else 2
@@ -118,21 +131,27 @@ def _write_rows(kind: int, target: Matrix, source: Matrix, rows: int, columns: i
 @shared(MATRIX, MATRIX, i64, i64, i64, returns=types.boolean)
 def unstage(target: Matrix, source: Matrix, rows: int, columns: int, factors: int) -> bool:
     """Copy from scratch into a tensor, times a factor for each row if there are any. All finite?"""
-    return differs(_write_rows(target.kind, target, source, rows, columns, factors), splat(0.0)) == 0
+    return (
+        differs(_write_rows(target.kind, target, source, rows, columns, factors), splat(0.0)) == 0
+    )
 
 
 @shared(MATRIX, i64, i64)
 def clear(target: Matrix, rows: int, columns: int) -> None:
     """Write zeros over rows of adjacent numbers."""
-    width = columns * (4 if target.kind == FLOAT32 else 2)
+    size = 4 if target.kind == FLOAT32 else 2
+    width = columns * size
     if width == target.row and rows > 0:
         rows, width = 1, rows * width
     for r in range(rows):
         at = target.at + r * target.row
-        for offset in range(0, width & -VECTOR, VECTOR):
-            store(at + offset, splat(0.0))
-        for offset in range(width & -VECTOR, width, VECTOR // 2):
-            write_some(BFLOAT16, at + offset, splat(0.0), (width - offset) // 2)
+        if width < VECTOR:
+            write_some(target.kind, at, splat(0.0), width // size)
+            continue
+        store(at, splat(0.0))  # the ends overlap the aligned vectors between them
+        for aligned in range((at + VECTOR) & -VECTOR, at + width - VECTOR, VECTOR):
+            store(aligned, splat(0.0))
+        store(at + width - VECTOR, splat(0.0))
 
 
 def _emit_transposed_square(b: Builder, rows: list[Value]) -> list[Value]:
@@ -167,7 +186,9 @@ def _transpose_square(b: Builder, lanes: Value, source: Value, count: Value, fac
 
 
 @shared(i64, MATRIX, i64, i64, f32, MATRIX, i64)
-def pack(lanes: int, source: Matrix, rows: int, columns: int, factor: float, via: Matrix, wishes: int) -> None:
+def pack(
+    lanes: int, source: Matrix, rows: int, columns: int, factor: float, via: Matrix, wishes: int
+) -> None:
     """Lay rows along the lanes, a line for each column. `via` is room for them as float32.
 
     Meanwhile it grants `wishes`, unless that is 0.

@@ -1,0 +1,217 @@
+"""What the cpu back end promises beyond the contract: bits, bounds, hosts and processes."""
+
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import keyspan as ks
+from tests.support import qkv, random_call, results, run_python, same_bits
+
+x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+linux = pytest.mark.skipif(platform.system() != "Linux", reason="uses Linux's calls")
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_thread_count_gives_the_same_bits(threads, seed):
+    tensors, options = random_call(
+        seed, [torch.float32, torch.bfloat16][seed % 2], lengths=(2, 300, 517)
+    )
+    tensors.pop("sinks", None)  # their gradient is summed by PyTorch
+    runs = []
+    for count in (1, 2, 7):
+        threads(count)
+        runs.append(results(ks.attention, tensors, **options | {"return_lse": False}))
+    assert all(same_bits(run[name], runs[0][name]) for run in runs for name in run)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(200, 200), (3, 5000), (12, 300)])
+def test_a_sequence_gives_the_same_bits_in_any_batch_and_from_any_form_of_mask(
+    threads, q_len, kv_len
+):
+    threads(3)
+    tensors, upstream = qkv(3, 2, q_len, kv_len, 24, kv_heads=1), torch.randn(3, 2, q_len, 24)
+    mask = ks.causal(q_len, kv_len) & ks.padding(torch.rand(3, kv_len) < 0.98, q_len)
+    together = results(ks.attention, tensors, upstream, mask=mask)
+    alone = {name: x[1:2] for name, x in tensors.items()}
+    for own in (mask[1], mask[1].to_dense(), mask[1].to_dense().repeat(1, 2, 1, 1)):
+        got = results(ks.attention, alone, upstream[1:2], mask=own)
+        assert all(same_bits(got[name], together[name][1:2]) for name in got)
+
+
+def test_calls_from_several_threads():
+    calls = [random_call(seed, torch.float32, lengths=(1, 200)) for seed in range(8)]
+
+    def run(call):
+        return ks.attention(**call[0], mask=call[1]["mask"])
+
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(run, calls * 4))
+    assert all(map(same_bits, got, map(run, calls * 4)))
+
+
+GUARDED = """
+import ctypes, mmap, random, torch, keyspan as ks
+from keyspan.ops import attention, softmax
+from tests.support import random_call, random_mask, results, same_bits
+
+protect = ctypes.CDLL(None).mprotect
+protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+def guarded(x, at_end=True):
+    "A copy that ends, or starts, at a page that may not be touched."
+    size = x.untyped_storage().nbytes()
+    if not size:
+        return x
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for page in (0, mmap.PAGESIZE + room):
+        assert protect(memory.data_ptr() + page, mmap.PAGESIZE, 0) == 0
+    own = memory[mmap.PAGESIZE + (room - size) * at_end :][:size].view(x.dtype)
+    own.copy_(x.as_strided((size // x.itemsize,), (1,), 0))
+    return own.as_strided(x.shape, x.stride(), own.storage_offset() + x.storage_offset())
+"""
+
+
+@linux
+def test_nothing_out_of_bounds_is_read_or_written():
+    code = """
+result, gradients, empty = attention._empty_result, attention._empty_gradients, torch.empty
+for seed in range(160):
+    fence = lambda x: guarded(x, seed % 4 != 0)
+    attention._empty_result = lambda *x: attention.Result(*map(fence, result(*x)))
+    attention._empty_gradients = lambda *x: tuple(map(fence, gradients(*x)))
+    softmax._empty = lambda x: fence(x.new_empty(x.shape))
+    torch.empty = lambda *x, **named: fence(empty(*x, **named))  # scratch
+    dtype = [torch.float32, torch.bfloat16, torch.float16][seed % 3]
+    tensors, options = random_call(seed, dtype, (1, 5, 13, 64, 75, 131), (1, 7, 16, 33, 64, 100))
+    if isinstance(options["mask"], torch.Tensor):
+        options["mask"] = fence(options["mask"])
+    upstream = fence(torch.randn(*tensors["q"].shape[:3], tensors["v"].shape[3]).to(dtype))
+    got = results(ks.attention, {n: fence(x) for n, x in tensors.items()}, upstream, **options)
+    assert got["out"].isfinite().all(), seed
+    mask = random_mask(random.Random(seed), *upstream.shape)
+    assert results(ks.masked_softmax, {"scores": upstream}, upstream, mask=mask)["out"].max() <= 1, seed
+print("done")
+"""
+    assert run_python(GUARDED + code) == "done\n"
+
+
+@linux
+def test_keys_that_no_row_sees_are_not_touched():
+    code = """
+for q_len, dtype in ((1, torch.float32), (70, torch.float32), (70, torch.bfloat16)):
+    q, (k, v) = torch.randn(1, 1, q_len, 64).to(dtype), torch.randn(2, 1, 1, 1024, 64).to(dtype)
+    mask = ks.padding((torch.arange(1024) // 128 % 3 == 1)[None], q_len)
+    want = results(ks.attention, {"q": q, "k": k, "v": v}, mask=mask)
+    k, v = guarded(k.clone()), guarded(v.clone())
+    for x in (k, v):
+        for start, keys in ((0, 128), (256, 256), (640, 256)):
+            assert protect(x[0, 0, start].data_ptr(), keys * 64 * x.itemsize, 0) == 0
+    got = results(ks.attention, {"q": q, "k": k, "v": v}, mask=mask)
+    assert all(same_bits(got[name], want[name]) for name in got)
+print("done")
+"""
+    assert run_python(GUARDED + code) == "done\n"
+
+
+@x86
+@pytest.mark.parametrize(
+    ("name", "features", "lanes"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("x86-64", "+sse2", 4)]
+)
+def test_narrower_vectors_pass_the_contract(name, features, lanes):
+    code = f"""
+    import pytest
+    from keyspan.backends.cpu.host import LANES
+    from tests.support import ROOT
+
+    assert LANES == {lanes}
+    paths = [ROOT / "tests/contract", ROOT / "tests/functional/test_softmax.py"]
+    chosen = "(cpu or softmax) and not compiles"
+    raise SystemExit(pytest.main([*map(str, paths), "-qx", "-k", chosen, "-pno:cacheprovider"]))
+    """
+    host = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    assert " passed" in run_python(code, cpu_seconds=400, env=host)
+
+
+@linux
+def test_forked_workers_and_ctrl_c():
+    code = """
+    import multiprocessing, signal, threading, torch, keyspan as ks
+
+    torch.set_num_threads(2)
+    q, mask = torch.randn(1, 2, 700, 16), ks.causal(700)
+    want = ks.attention(q, q, q, mask)
+
+    def check():
+        assert (ks.attention(q, q, q, mask).numpy() == want.numpy()).all()
+
+    def interrupt_and_check():
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        try:
+            while True:
+                ks.attention(q, q, q, ks.causal(700))
+        except KeyboardInterrupt:
+            check()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    worker = multiprocessing.get_context("fork").Process(target=interrupt_and_check)
+    worker.start()
+    worker.join()
+    interrupt_and_check()
+    loader = torch.utils.data.DataLoader([0, 1], num_workers=2, collate_fn=lambda _: check() or 1)
+    print(worker.exitcode, sum(loader))
+    """
+    assert run_python(code) == "0 2\n"
+
+
+def test_a_first_call_from_two_threads_with_no_writable_folder():
+    code = """
+    import errno, tempfile, torch, keyspan as ks
+    from concurrent.futures import ThreadPoolExecutor
+
+    def read_only(*_, **__):  # how Numba tries a folder; permissions would not stop root
+        raise OSError(errno.EROFS, "read-only")
+
+    tempfile.TemporaryFile = read_only
+    q = torch.ones(1, 1, 20, 4)
+    print(*ThreadPoolExecutor().map(lambda _: ks.attention(q, q, q).mean().item(), range(2)))
+    """
+    assert run_python(code) == "1.0 1.0\n"
+
+
+def test_a_second_process_compiles_nothing():
+    code = """
+    import torch, keyspan as ks
+    from numba.core import event
+
+    q = torch.ones(1, 1, 20, 4, requires_grad=True)
+    with event.install_recorder("numba:compile") as compiles:
+        ks.masked_softmax(ks.attention(q[:, :, :1], q, ks.attention(q, q, q))).sum().backward()
+    print(len(compiles.buffer))
+    """
+    run_python(code)
+    assert run_python(code) == "0\n"
+
+
+@linux
+def test_a_million_tokens_fit_in_the_memory_of_their_tensors():
+    code = """
+    import torch, keyspan as ks
+
+    n = 2**20
+    q, k, v = (torch.ones(1, 1, n, 16, requires_grad=True) for _ in range(3))
+    mask = ks.window(n, left=63, right=0) & ks.documents(torch.arange(n)[None] // 1000)
+    out = ks.attention(q, k, v, mask, bias=torch.zeros(1, 1, 1, n))
+    out.sum().backward()
+    print(round(out.mean().item(), 3), round(v.grad.mean().item(), 3))
+    """
+    assert run_python(code, memory_gb=1.5, cpu_seconds=90) == "1.0 1.0\n"
