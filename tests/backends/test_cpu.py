@@ -82,8 +82,9 @@ def guarded(x, at_end=True):
 
 
 @linux
-def test_nothing_out_of_bounds_is_read_or_written():
+def test_all_of_each_result_and_nothing_out_of_bounds_is_touched():
     code = """
+torch.use_deterministic_algorithms(True)  # this fills new tensors with NaN
 result, gradients, empty = attention._empty_result, attention._empty_gradients, torch.empty
 for seed in range(160):
     fence = lambda x: guarded(x, seed % 4 != 0)
@@ -97,9 +98,10 @@ for seed in range(160):
         options["mask"] = fence(options["mask"])
     upstream = fence(torch.randn(*tensors["q"].shape[:3], tensors["v"].shape[3]).to(dtype))
     got = results(ks.attention, {n: fence(x) for n, x in tensors.items()}, upstream, **options)
-    assert got["out"].isfinite().all(), seed
+    assert all(x.isfinite().all() for name, x in got.items() if name != "lse"), seed
     mask = random_mask(random.Random(seed), *upstream.shape)
-    assert results(ks.masked_softmax, {"scores": upstream}, upstream, mask=mask)["out"].max() <= 1, seed
+    got = results(ks.masked_softmax, {"scores": upstream}, upstream, mask=mask)
+    assert all(x.isfinite().all() for x in got.values()), seed
 print("done")
 """
     assert run_python(GUARDED + code) == "done\n"

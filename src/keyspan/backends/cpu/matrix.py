@@ -7,6 +7,7 @@ from numba import types
 
 from keyspan.backends.cpu.codegen import I64, Builder, Value, opaque, primitive, shared
 from keyspan.backends.cpu.formats import (
+    BFLOAT16,
     FLOAT32,
     for_each_kind,
     read,
@@ -139,14 +140,14 @@ def unstage(target: Matrix, source: Matrix, rows: int, columns: int, factors: in
 @shared(MATRIX, i64, i64)
 def clear(target: Matrix, rows: int, columns: int) -> None:
     """Write zeros over rows of adjacent numbers."""
-    size = 4 if target.kind == FLOAT32 else 2
-    width = columns * size
+    width = columns * (4 if target.kind == FLOAT32 else 2)
     if width == target.row and rows > 0:
         rows, width = 1, rows * width
     for r in range(rows):
         at = target.at + r * target.row
         if width < VECTOR:
-            write_some(target.kind, at, splat(0.0), width // size)
+            for offset in range(0, width, VECTOR // 2):
+                write_some(BFLOAT16, at + offset, splat(0.0), (width - offset) // 2)
             continue
         store(at, splat(0.0))  # the ends overlap the aligned vectors between them
         for aligned in range((at + VECTOR) & -VECTOR, at + width - VECTOR, VECTOR):
