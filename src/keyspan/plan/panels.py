@@ -1,7 +1,8 @@
 """Dealing a mask's tiles into a few large steps, for back ends that pay dearly for each call.
 
-A *slab* is adjacent tiles and one range of keys, which can be read in place. Tiles that are too
-small or too scattered for that are *stacked* with others of their size, and gathered.
+A *slab* is adjacent tiles, of one sequence or of adjacent ones, and one range of keys. It is read
+in place. Tiles that are too small or too scattered for that are *stacked* with others of their
+size, and gathered.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from keyspan.spans import Array
 
 _HEIGHTS = (8, 4, 2, 1)  # of a slab, in tiles
 _SLACK = 1.15  # a slab may hold this many times the cells of its tiles' own blocks
+_GATHER_COST = 2.0  # or this many, where the alternative is to gather them
 _WIDTH_BITS = 3  # stacked tiles are padded to widths with this many significant bits
 
 
@@ -28,7 +30,7 @@ class Budget(NamedTuple):
 class Panel(NamedTuple):
     """What one step computes, in each of the heads that share it."""
 
-    tiles: Array  # (stacked, adjacent)
+    tiles: Array  # (sequences or stacked, adjacent)
     rows: int
     keys: range | int  # a slab's keys, or how many columns each stacked tile has
 
@@ -37,7 +39,17 @@ class Zone(NamedTuple):
     """A range of a panel's keys that has hidden cells."""
 
     keys: slice  # counted from the panel's first
-    words: Array  # (stacked, adjacent, keys)
+    words: Array  # for each of the panel's tiles, and each key
+
+
+class _Tiles(NamedTuple):
+    """Arrays with a line for each head of the mask, and an entry for each of its tiles."""
+
+    numbers: Array
+    rows: Array
+    widths: Array  # in columns
+    starts: Array  # the first key
+    ends: Array
 
 
 def panels_of(blocks: Blocks, lanes: int, group: int, budget: Budget) -> list[Panel]:
@@ -46,27 +58,46 @@ def panels_of(blocks: Blocks, lanes: int, group: int, budget: Budget) -> list[Pa
 
 
 def _deal(blocks: Blocks, lanes: int, group: int, budget: Budget) -> Iterator[Panel]:
-    tiles = np.arange(blocks.tiles)
-    places = tiles % blocks.tiles_per_head
-    rows = np.minimum(TILE, blocks.shape[2] - places * TILE)
-    widths = np.bincount(blocks.runs["tile"], blocks.runs["count"], len(tiles)).astype(np.int64)
-    starts, ends = _extents(blocks)
-    own, waiting = rows * np.minimum(widths * TILE, ends - starts), widths > 0
+    tiles = _measure(blocks)
+    taken = np.zeros(tiles.numbers.shape, bool)
     for height in _HEIGHTS:
-        cuts = np.flatnonzero(places % height == 0)
-        counts, tall = np.diff(cuts, append=len(tiles)), np.add.reduceat(rows, cuts)
-        low, high = np.minimum.reduceat(starts, cuts), np.maximum.reduceat(ends, cuts)
-        cells = tall * (high - low)
-        good = np.logical_and.reduceat(waiting, cuts) & (
-            cells <= _SLACK * np.add.reduceat(own, cuts)
-        )
-        good &= (cells * group <= budget.most) | (height == 1)
-        good &= (cells * group * lanes >= budget.least) | (len(cuts) == 1)
-        for i in np.flatnonzero(good):
-            adjacent = tiles[None, cuts[i] : cuts[i] + counts[i]]
-            yield Panel(adjacent, int(tall[i]), range(low[i], high[i]))
-        waiting &= ~good.repeat(counts)
-    yield from _stacks(tiles[waiting], rows[waiting], widths[waiting], lanes * group, budget)
+        yield from _slabs(tiles, taken, 1, height, _SLACK, (lanes, group), budget)
+    if blocks.shape[0] > 1 and blocks.shape[1] == 1:
+        depth = max(2, budget.most // (lanes * group * TILE * int(tiles.ends.max(initial=1))))
+        yield from _slabs(tiles, taken, depth, 1, _GATHER_COST, (lanes, group), budget)
+    left = ~taken & (tiles.widths > 0)
+    yield from _stacks(_Tiles(*(field[left] for field in tiles)), lanes * group, budget)
+
+
+def _slabs(
+    tiles: _Tiles, taken: Array, depth: int, height: int, slack: float,
+    heads: tuple[int, int], budget: Budget,
+) -> Iterator[Panel]:  # fmt: skip
+    """Take the pieces of `depth` sequences by `height` tiles that make good slabs."""
+    down, across = np.arange(0, len(taken), depth), np.arange(0, taken.shape[1], height)
+
+    def over(operation: np.ufunc, field: Array) -> Array:
+        return operation.reduceat(operation.reduceat(field, down, 0), across, 1)
+
+    low, high = over(np.minimum, tiles.starts), over(np.maximum, tiles.ends)
+    own = tiles.rows * np.minimum(tiles.widths * TILE, tiles.ends - tiles.starts).clip(0)
+    (lanes, group), cells = heads, over(np.add, tiles.rows) * (high - low)
+    good = ~over(np.logical_or, taken) & (low < high) & (cells <= slack * over(np.add, own))
+    good &= (cells * group <= budget.most) | (height == 1)
+    good &= (cells * group * lanes >= budget.least) | (good.size == 1)
+    for i, j in zip(*good.nonzero(), strict=True):
+        piece = np.s_[down[i] : down[i] + depth, across[j] : across[j] + height]
+        taken[piece] = True
+        rows = int(tiles.rows[piece][0].sum())
+        yield Panel(tiles.numbers[piece], rows, range(low[i, j], high[i, j]))
+
+
+def _measure(blocks: Blocks) -> _Tiles:
+    numbers, runs = np.arange(blocks.tiles), blocks.runs
+    rows = np.minimum(TILE, blocks.shape[2] - numbers % blocks.tiles_per_head * TILE)
+    widths = np.bincount(runs["tile"], runs["count"], blocks.tiles).astype(np.int64)
+    fields = numbers, rows, widths, *_extents(blocks)
+    return _Tiles(*(field.reshape(-1, blocks.tiles_per_head) for field in fields))
 
 
 def _extents(blocks: Blocks) -> tuple[Array, Array]:
@@ -79,9 +110,8 @@ def _extents(blocks: Blocks) -> tuple[Array, Array]:
     return starts, ends
 
 
-def _stacks(
-    tiles: Array, rows: Array, widths: Array, heads: int, budget: Budget
-) -> Iterator[Panel]:
+def _stacks(tiles: _Tiles, heads: int, budget: Budget) -> Iterator[Panel]:
+    numbers, rows, widths = tiles[:3]
     grain = 1 << np.maximum(np.frexp(widths)[1] - _WIDTH_BITS, 0)
     kinds = -(-widths // grain) * grain * (TILE + 1) + rows
     for kind in np.unique(kinds):
@@ -89,7 +119,7 @@ def _stacks(
         width = int(widths[alike].max())
         size = max(1, budget.most // (heads * width * TILE * TILE))  # the keys are copied too
         for at in range(0, len(alike), size):
-            yield Panel(tiles[alike[at : at + size], None], int(rows[alike[0]]), width)
+            yield Panel(numbers[alike[at : at + size], None], int(rows[alike[0]]), width)
 
 
 def columns_of(blocks: Blocks, panel: Panel) -> Array:

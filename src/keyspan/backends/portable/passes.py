@@ -13,7 +13,7 @@ from torch import Tensor
 
 from keyspan.backends import dropout
 from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype
-from keyspan.backends.portable.steps import Step, steps_of
+from keyspan.backends.portable.steps import Step, by_cell, steps_of
 from keyspan.backends.products import mix_visible
 
 
@@ -31,14 +31,11 @@ class _Pass:
     def __init__(self, problem: Problem, care: bool) -> None:
         self.problem, self.care, self.dtype = problem, care, sum_dtype(problem.q.dtype)
         self.q, self.k, self.v = self.by_row(problem.q), by_key(problem.k), by_key(problem.v)
-        self.bias = None if problem.bias is None else self.by_cell(problem.bias)
-
-    def by_cell(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (min(x.shape[1], self.problem.k.shape[1]), -1))
+        self.bias = None if problem.bias is None else by_cell(problem.bias, problem)
 
     def by_row(self, x: Tensor) -> Tensor:
         """From `(batch, heads, q_len, dim)`, or from one number a row."""
-        return self.by_cell(x if x.ndim == 4 else x[..., None])[:, :, :, :, None]
+        return by_cell(x if x.ndim == 4 else x[..., None], self.problem)[:, :, :, :, None]
 
     def rows(self, step: Step, x: Tensor) -> Tensor:
         return step.place.take(x)[:, :, :, :, 0].to(self.dtype)
@@ -64,7 +61,7 @@ class _Pass:
             return _Scores(q, k, s, tanh, None)
         hidden = torch.zeros_like(s, dtype=torch.bool)
         for keys, cells in step.hidden:
-            hidden[..., keys] = cells
+            hidden[..., keys] |= cells
         if bias is not None:
             hidden |= bias == -math.inf
         return _Scores(q, k, s.masked_fill_(hidden, -math.inf), tanh, hidden)
@@ -78,7 +75,7 @@ class _Pass:
         counts = [
             torch.arange(math.prod(shape), device=seed.device).view(shape) for shape in shapes
         ]
-        head, row, key = [step.place.take(self.by_cell(count)) for count in counts]
+        head, row, key = [step.place.take(by_cell(count, self.problem)) for count in counts]
         return dropout.kept(seed, head, row, key, self.problem.dropout)
 
 
@@ -101,6 +98,11 @@ def _per_key(cells: Tensor, rows: Tensor, hidden: Tensor | None) -> Tensor:
     return by_key(
         cells @ rows if hidden is None else mix_visible(cells, rows, ~hidden.flatten(2, 3).mT)
     )
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """On a CPU, `exp_` takes three times as long as this, and more on -inf."""
+    return x.mul_(math.log2(math.e)).exp2_()
 
 
 def _clear(cells: Tensor, hidden: Tensor | None) -> Tensor:
@@ -126,7 +128,7 @@ def _forward(call: _Pass, result: Result) -> list[Tensor]:
     for step in steps_of(problem):
         _, _, s, _, hidden = call.scores(step, call.keys(step, call.k, mixed=False))
         peak = s.amax(-1, keepdim=True).clamp_(min=lowest)
-        e = s.sub_(peak).exp_()
+        e = _exp_(s.sub_(peak))
         total = e.sum(-1, keepdim=True)
         if (kept := call.kept(step)) is not None:
             e *= kept
@@ -163,14 +165,14 @@ def _backward(
             shift -= call.rows(step, call.by_row(upstream.total))
         d_out = d_out * (inverse * dropout.rescale(call.problem.dropout))
         q, k, s, tanh, hidden = call.scores(step, call.keys(step, call.k, mixed=True))
-        e, kept = _clear(s.sub_(peak).exp_(), hidden), call.kept(step)
+        e, kept = _clear(_exp_(s.sub_(peak)), hidden), call.kept(step)
         step.place.add(
             by_key(gradients.v), _per_key(e if kept is None else e * kept, d_out, hidden)
         )
         slope = _times(d_out, call.keys(step, call.v, mixed=False).mT)
         slope = _clear((slope if kept is None else slope.mul_(kept)).sub_(shift).mul_(e), hidden)
         if gradients.bias is not None:
-            step.place.add(call.by_cell(gradients.bias), slope)
+            step.place.add(by_cell(gradients.bias, call.problem), slope)
         if tanh is not None:
             slope = _clear(slope.mul_(tanh.square_().neg_().add_(1)), hidden)
         step.place.put(d_q, _times(slope, k, hidden).mul_(call.problem.scale)[..., None, :])

@@ -15,20 +15,23 @@ from torch import Tensor
 
 from keyspan.backends.contract import Problem
 from keyspan.backends.upload import upload
-from keyspan.plan.blocks import blocks_of
+from keyspan.plan.blocks import Blocks, blocks_of
 from keyspan.plan.layout import TILE
+from keyspan.plan.outline import distinct, outline
 from keyspan.plan.panels import Budget, Panel, Zone, columns_of, panels_of, zones_of
 from keyspan.spans import Array, Shape
 
 # A CPU wants a step's scores in its cache. Other devices want few launches.
-CPU_BUDGET, DEVICE_BUDGET = Budget(2**15, 2**20), Budget(2**22, 2**25)
+CPU_BUDGET, DEVICE_BUDGET = Budget(2**17, 2**21), Budget(2**22, 2**25)
 
 
 class Slab:
     """A step whose part of each tensor is a view."""
 
-    def __init__(self, *slices: slice) -> None:
-        self.slices = slices
+    def __init__(self, origins: Sequence[Array], extents: Sequence[range], keys: range) -> None:
+        pairs = zip(origins, extents, strict=True)
+        self.slices = [slice(at[0] + part.start, at[-1] + part.stop) for at, part in pairs]
+        self.slices.append(slice(keys.start, keys.stop))
 
     def take(self, x: Tensor) -> Tensor:
         return x[_along(x, self.slices, slice(None))]
@@ -44,11 +47,15 @@ class Slab:
 class Stack:
     """A step that gathers. It has host indices for four axes, and `(stacked, width)` columns."""
 
-    def __init__(self, places: Sequence[Array], columns: Array, kv_len: int, like: Tensor) -> None:
-        self.places, self.columns, self.kv_len, self.device = places, columns, kv_len, like.device
-        keys = self._keys(upload(columns.clip(0), self.device), min(TILE, kv_len))
-        keys = keys.flatten(1).clamp_(max=kv_len - 1)[:, None, None, None]
-        self.indices = [*(upload(place, self.device) for place in places), keys]
+    def __init__(
+        self, origins: Sequence[Array], extents: Sequence[range], columns: Array, k: Tensor
+    ) -> None:
+        self.places, self.columns = _places(origins, extents), columns
+        self.kv_len, self.device = k.shape[2], k.device
+        padded = np.where(columns < 0, columns[:, :1], columns)
+        keys = self._keys(upload(padded, self.device), min(TILE, self.kv_len))
+        keys = keys.flatten(1).clamp_(max=self.kv_len - 1)[:, None, None, None]
+        self.indices = [*(upload(place, self.device) for place in self.places), keys]
         self.zero = keys.new_zeros((1,) * 5)
 
     def _keys(self, columns: Tensor, count: int) -> Tensor:
@@ -99,32 +106,39 @@ class Step(NamedTuple):
 
 def steps_of(problem: Problem) -> Iterator[Step]:
     """Steps that hold each row at most once, with all the keys that it sees."""
-    blocks, q = blocks_of(problem.mask), problem.q
-    batch, kv_heads, kv_len, _ = problem.k.shape
-    sizes = batch, kv_heads, q.shape[1] // kv_heads
-    per_sequence, per_head = blocks.shape[0] > 1, blocks.shape[1] > 1
-    shared = (1 if per_sequence else batch, *((1, 1) if per_head else sizes[1:]))
-    budget = CPU_BUDGET if q.is_cpu else DEVICE_BUDGET
+    mask, q = problem.mask, problem.q
+    if not isinstance(mask, Tensor) or mask.device != q.device:
+        yield from _steps(blocks_of(mask), problem)
+        return
+    # A bool mask stays on the device, where each step reads its own part.
+    cells = by_cell(distinct(mask), problem)
+    for place, hidden in _steps(blocks_of(outline(mask)), problem):
+        yield Step(place, [*hidden, (slice(None), ~place.take(cells))])
+
+
+def by_cell(x: Tensor, problem: Problem) -> Tensor:
+    """From `(batch, heads, ...)`, where `heads` may be 1."""
+    return x.unflatten(1, (min(x.shape[1], problem.k.shape[1]), -1))
+
+
+def _steps(blocks: Blocks, problem: Problem) -> Iterator[Step]:
+    q, (batch, kv_heads, kv_len, _) = problem.q, problem.k.shape
+    group, budget = q.shape[1] // kv_heads, CPU_BUDGET if q.is_cpu else DEVICE_BUDGET
+    # How many sequences, key heads and query heads of a group share each head of the mask.
+    shared = batch // blocks.shape[0], *((kv_heads, group) if blocks.shape[1] == 1 else (1, 1))
     for panel in panels_of(blocks, shared[0] * shared[1], shared[2], budget):
-        columns = columns_of(blocks, panel)
-        keys = _keys_along(panel, kv_len)
-        hidden = [
-            (z.keys, _hidden(z, panel.rows, q.device))
-            for z in zones_of(blocks, panel, columns, keys)
-        ]
-        origins = _origins(panel, blocks.shape, sizes[2])
+        columns, keys = columns_of(blocks, panel), _keys_along(panel, kv_len)
+        zones = zones_of(blocks, panel, columns, keys)
+        hidden = [(zone.keys, _hidden(zone, panel.rows, q.device)) for zone in zones]
+        origins = _origins(panel, blocks.shape, group)
         # Keys and values cost as a tile of scores does, where they are copied or converted.
         cells = len(panel.tiles) * max(panel.rows * shared[2], TILE) * len(keys)
         for lanes in _lanes(shared, budget.most // cells):
             extents = *lanes, range(shared[2]), range(panel.rows)
             if isinstance(panel.keys, range):
-                ranges = [
-                    slice(o[0] + e.start, o[0] + e.stop)
-                    for o, e in zip(origins, extents, strict=True)
-                ]
-                yield Step(Slab(*ranges, slice(panel.keys.start, panel.keys.stop)), hidden)
+                yield Step(Slab(origins, extents, panel.keys), hidden)
             else:
-                yield Step(Stack(_places(origins, extents), columns, kv_len, q), hidden)
+                yield Step(Stack(origins, extents, columns, problem.k), hidden)
 
 
 def _keys_along(panel: Panel, kv_len: int) -> range:
@@ -135,7 +149,7 @@ def _keys_along(panel: Panel, kv_len: int) -> range:
 
 
 def _origins(panel: Panel, shape: Shape, group: int) -> tuple[Array, ...]:
-    """The first sequence, key head, query head in its group, and row of each stacked tile."""
+    """For each line of a panel's tiles, where it starts on the first four axes."""
     sequence, head, tile = np.unravel_index(
         panel.tiles[:, 0], (*shape[:2], math.ceil(shape[2] / TILE))
     )

@@ -109,7 +109,7 @@ def _finish(
 
 @triton.jit
 def own_rows(call: Call, plan: Plan, C: tl.constexpr) -> tuple[Lines, tl.tensor]:
-    """A program's rows, and the first. Later ones go first: under a causal mask they take longest."""
+    """A program's rows, and the first of them. Late ones, which often see most, start first."""
     count = parts(plan.q_len, C.rows)
     head, first = (
         (tl.program_id(0) // count).to(tl.int64),

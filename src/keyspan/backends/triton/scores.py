@@ -133,7 +133,7 @@ def mix(
     visible: tl.tensor,
     PARTIAL: tl.constexpr,
 ) -> tl.tensor:
-    """`sums + weights @ vectors`, for weights that are 0 where hidden. No hidden NaN gets through."""
+    """`sums + weights @ vectors`, for weights that are 0 where hidden, and past any hidden NaN."""
     if PARTIAL:
         finite = tl.abs(vectors) < INF
         sums = dot(weights, tl.where(finite, vectors, 0.0), sums)

@@ -20,7 +20,7 @@ from keyspan.spans import Array
 
 TILE, FANOUT = tl.constexpr(layout.TILE), tl.constexpr(columns.FANOUT)
 ALL, NONE = tl.constexpr(blocks.ALL), tl.constexpr(blocks.NONE)
-_RUN_SIZE = tl.constexpr(len(blocks.RUN_FIELDS))
+_RUN_SIZE = tl.constexpr(blocks.RUN_FIELDS.itemsize // 8)
 
 
 class Plan(NamedTuple):
