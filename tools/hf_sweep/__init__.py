@@ -1,1 +1,1 @@
-"""Hold every text architecture in transformers to its eager attention: `python -m tools.hf_sweep`."""
+"""Hold each text architecture to its eager attention: `python -m tools.hf_sweep`."""

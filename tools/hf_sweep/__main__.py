@@ -22,7 +22,7 @@ import torch
 import transformers
 
 from tools.hf_sweep import checks, tiny
-from tools.hf_sweep.checks import MATCHES, NOT_BUILT, REFUSED, UNPACKED, WRONG, Outcome
+from tools.hf_sweep.checks import MATCHES, NOT_BUILT, REFUSED, UNPACKED, UNPADDED, WRONG, Outcome
 
 CPU_SECONDS, WALL_SECONDS, BYTES = 60, 600, 4 * 2**30
 
@@ -79,7 +79,7 @@ def print_table(outcomes):
     for (kind, name), (verdict, reason) in outcomes.items():
         why = "" if verdict == NOT_BUILT else reason.split(" (")[0].split(". ")[0]
         groups[verdict, why].append(name if kind == "causal" else f"{name} ({kind})")
-    verdicts = [MATCHES, UNPACKED, REFUSED, NOT_BUILT, WRONG]
+    verdicts = [MATCHES, UNPACKED, UNPADDED, REFUSED, NOT_BUILT, WRONG]
     print(f"\ntransformers {transformers.__version__}\n")
     print(f"| outcome | {' | '.join(tiny.KINDS)} |\n| --- | ---: | ---: | ---: |")
     for verdict in verdicts:

@@ -10,7 +10,7 @@ import keyspan.hf
 from tools.hf_sweep import tiny
 
 MATCHES, UNPACKED, REFUSED = "matches", "matches, and refuses packed input", "refused"
-NOT_BUILT, WRONG = "not built", "WRONG"
+UNPADDED, NOT_BUILT, WRONG = "matches, and refuses some padding", "not built", "WRONG"
 
 LENGTHS = (7, 1, 11)  # of the packed documents
 TOLERANCE = 1e-3  # as a share of the largest value
@@ -46,15 +46,15 @@ def assert_same(what, ours, theirs, tolerance=TOLERANCE):
     assert_near(f"{what}, gradients", ours[1], theirs[1], tolerance)
 
 
-def padded_mask():
-    keep = torch.ones(3, 12, dtype=torch.long)
-    keep[1, 7:] = keep[2, :3] = 0
-    return keep
+def padded_mask(side):
+    keep = torch.ones(2, 12, dtype=torch.long)
+    keep[1, 6:] = 0
+    return keep.flip(1) if side == "left" else keep
 
 
-def padded(model):
-    keep = padded_mask()
-    logits = model(**tiny.inputs(model, tokens(3, 12), attention_mask=keep)).logits
+def padded(model, side):
+    keep = padded_mask(side)
+    logits = model(**tiny.inputs(model, tokens(2, 12), attention_mask=keep)).logits
     return with_gradients(model, logits[keep.bool()])
 
 
@@ -95,8 +95,7 @@ def _first_position(eager):
     return 0 if counted.allclose(eager(**arguments).logits) else eager.config.pad_token_id + 1
 
 
-def generated(model, **options):
-    keep = padded_mask()[::2]
+def generated(model, keep, **options):
     result = model.generate(
         input_ids=tokens(2, 12), attention_mask=keep, max_new_tokens=4, min_new_tokens=4,
         do_sample=False, pad_token_id=0, output_logits=True, return_dict_in_generate=True,
@@ -105,13 +104,25 @@ def generated(model, **options):
     return torch.stack(result.logits)
 
 
-def _check_generation(model, eager):
+def _check_generation(model, eager, keep):
     for cache in ("dynamic", "static"):
         try:
-            expected = generated(eager, cache_implementation=cache)
+            expected = generated(eager, keep, cache_implementation=cache)
         except Exception:  # this architecture has no such cache
             continue
-        assert_near(f"{cache} cache", generated(model, cache_implementation=cache), expected)
+        assert_near(f"{cache} cache", generated(model, keep, cache_implementation=cache), expected)
+
+
+def _check_padding(model, eager, side):
+    """Whether padding on that side is taken."""
+    try:
+        ours = padded(model, side)
+    except ValueError as error:
+        if f"pads on the {side}" in str(error):
+            return False
+        raise
+    assert_same(f"padded on the {side}", ours, padded(eager, side))
+    return True
 
 
 def _check_packing(model, eager):
@@ -134,7 +145,7 @@ def _loaded_with_keyspan(kind, eager):
     try:
         model = tiny.from_config(kind, eager.config, "keyspan").eval()
         model.load_state_dict(eager.state_dict())
-        return padded(model)
+        return unmasked(model)
     except (ValueError, KeyError):  # some look up a class by the implementation's name
         return None
 
@@ -148,12 +159,15 @@ def judge(kind, eager):
         assert loaded is None, "enable refuses it, but attn_implementation does not"
         assert model.config._attn_implementation == "eager", "it was refused, but changed"
         return Outcome(REFUSED, str(error).partition("cannot run: ")[2])
-    expected = padded(eager)
-    assert_same("padded", padded(model), expected)
+    expected = unmasked(eager)
+    assert_same("without a mask", unmasked(model), expected)
     if loaded is not None:
         assert_same("loaded with keyspan", loaded, expected)
-    assert_same("without a mask", unmasked(model), unmasked(eager))
+    sides = [side for side in ("left", "right") if not _check_padding(model, eager, side)]
     if kind != "masked":
-        _check_generation(model, eager)
+        _check_generation(model, eager, padded_mask("left") | ("left" in sides))
     reason = _check_packing(model, eager)
+    if sides:
+        packing = "" if reason is None else ", and packed input"
+        return Outcome(UNPADDED, f"{' and '.join(sides)} padding that real tokens read{packing}")
     return Outcome(MATCHES) if reason is None else Outcome(UNPACKED, reason)

@@ -40,13 +40,14 @@ _SIZES = {
         time_step_rank""",
     16: """head_dim d_kv d_head dim_head kv_channels qk_head_dim v_head_dim swa_head_dim
         global_head_dim index_head_dim indexer_head_dim linear_head_dim linear_key_head_dim
-        linear_value_head_dim mamba_d_head mamba_head_dim mamba_headdim kv_lora_rank q_lora_rank o_lora_rank
-        hidden_size_per_layer_input query_pre_attn_scalar hc_lowrank adapter_rank""",
+        linear_value_head_dim mamba_d_head mamba_head_dim mamba_headdim kv_lora_rank q_lora_rank
+        o_lora_rank hidden_size_per_layer_input query_pre_attn_scalar hc_lowrank adapter_rank""",
     64: """hidden_size d_model n_embd dim emb_dim embedding_size embedding_dim word_embed_proj_dim
         cross_attention_hidden_size encoder_hidden_size input_embedding_size output_embedding_size
         lru_width out_hidden_size output_dim pooler_hidden_size prediction_head_size ple_embed_dim
         true_hidden_size intra_bottleneck_size hidden_size_global backbone_hidden_size
-        audio_hidden_size vision_output_dim projector_input_dim projector_output_dim""",
+        audio_hidden_size adapter_in_dim adapter_out_dim adapter_input_size
+        vision_output_dim projector_input_dim projector_output_dim""",
     128: "mamba_d_ssm",
     VOCABULARY: """vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size unpadded_vocab_size
         vocab_size_per_layer_input entity_vocab_size ngram_vocab_size_base shape_vocab_size
@@ -57,12 +58,12 @@ _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "d_ff", "dff", "di
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 # What an architecture's defaults leave unset, or what its tiny sizes must satisfy.
-_HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+_HYBRID = {"num_hidden_layers": 2, "layer_types": ["full_attention", "conv"]}
 _SHARED = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 SETTINGS = {
     "blt": {"use_cache": False},
-    "bamba": {"attn_layer_indices": [1], "mamba_d_head": 16},
+    "bamba": {"attn_layer_indices": [0], "mamba_d_head": 16},
     "cohere_compass_text": {
         "rope_parameters": {
             "full_attention": {
@@ -80,7 +81,7 @@ SETTINGS = {
     "dots3_note_text": {"num_key_value_heads": 4, "per_layer_config": None},
     "dory": {"num_hidden_layers": 6, "layer_types": None},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
-    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "position_embedding_type": "rotary"},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4},
     "esmc": {"num_key_value_heads": 4, "vocab_size": VOCABULARY},
     "gemma3n_text": _SHARED
     | {
@@ -89,11 +90,11 @@ SETTINGS = {
         "activation_sparsity_pattern": [0.0] * 4,
     },
     "gemma4_text": _SHARED | {"num_kv_shared_layers": 2, "per_layer_config": None},
-    "granitemoehybrid": _HYBRID | {"layer_types": ["linear_attention", "full_attention"]},
+    "granitemoehybrid": _HYBRID | {"layer_types": ["full_attention", "linear_attention"]},
     "hrm_text": {"num_layers_per_stack": None},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
     "kolibri1_1": {
         "num_hidden_layers": 2,
         "layer_types": ["sliding_attention", "indexed_attention"],
@@ -107,7 +108,7 @@ SETTINGS = {
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 16},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 8, "indexer_compress_ratio": 4},
-    "recurrent_gemma": {"num_hidden_layers": 3},
+    "recurrent_gemma": {"num_hidden_layers": 4},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
     "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_heads": 2},
     "xmod": {"default_language": "en_XX"},
@@ -119,18 +120,17 @@ SETTINGS = {
         "attention_hidden_size": 128,
         "attention_head_dim": 32,
     },
-    "zamba2": {"num_hidden_layers": 2, "layers_block_type": ["linear_attention", "hybrid"]},
+    "zamba2": {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "linear_attention"]},
 }
-# It rounds keys to 4 bits. With seed 0 one lies on a tie, where `sdpa` differs from eager too.
-_SEEDS = {"kolibri1_1": 1}
 
 
 def _layers_to_keep(fields):
-    """The first layers, and one of each other kind."""
+    """The first layers, one of each other kind, and one after: it reads what attention wrote."""
     depth = next((fields[name] for name in _DEPTHS if type(fields.get(name)) is int), 0)
     lists = [v for v in fields.values() if isinstance(v, list | tuple) and len(v) == depth]
     kinds = [repr([values[layer] for values in lists]) for layer in range(depth)]
-    return depth, sorted({*range(min(depth, 2)), *sorted(map(kinds.index, set(kinds)))[:4]})
+    firsts = sorted(map(kinds.index, set(kinds)))[:4]
+    return depth, sorted({0, 1, *firsts, max(firsts, default=0) + 1} & set(range(depth)))
 
 
 def _shrunk(name, value, depth, layers):
@@ -197,7 +197,7 @@ def _attempt(kind, name, settings, derive, grouped):
         weights = from_config(kind, config, "eager").num_parameters()
     if weights > MOST_WEIGHTS:
         raise ValueError(f"{weights} weights")
-    torch.manual_seed(_SEEDS.get(name, 0))
+    torch.manual_seed(0)
     model = _randomise(from_config(kind, config, "eager"))
     tokens = torch.randint(20, 200, (2, 12))
     with torch.no_grad():

@@ -5,13 +5,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
+from keyspan.hf.carrier import LayerMask
 from keyspan.hf.documents import Documents, holds_numbers, read_documents
-from keyspan.hf.state import Packing, implementations, state_of
+from keyspan.hf.limits import cannot_pack, check_empty_rows, check_packing
+from keyspan.hf.state import Findings, state_of
 
 Arguments = dict[str, Any]
 
@@ -30,6 +32,7 @@ class Call(NamedTuple):
     """What the mask function needs to know of the call that it serves."""
 
     weights: bool = False
+    findings: Findings = Findings()
     documents: Documents | None = None
     memory: Memory | None = None
     markers: Arguments | None = None  # the arguments from which the documents were read
@@ -44,18 +47,18 @@ class Call(NamedTuple):
 
 
 @functools.cache
-def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
-    parameters = inspect.signature(kind.forward).parameters.values()
+def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = inspect.signature(forward).parameters.values()
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)[1:]
 
 
 def takes(model: nn.Module, name: str) -> bool:
-    return name in _parameters(type(model))
+    return name in _parameters(type(model).forward)
 
 
 def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     """All arguments by name, the positional ones first."""
-    names = (*_parameters(type(model)), *map(str, range(len(args))))
+    names = (*_parameters(type(model).forward), *map(str, range(len(args))))
     return dict(zip(names, args, strict=False)) | kwargs
 
 
@@ -72,13 +75,19 @@ def read_call(
     weights = arguments.get("output_attentions")
     if weights is None:
         weights = model.config.output_attentions or (outer is not None and outer.weights)
+    findings = state_of(model).findings
+    assert findings is not None  # the hook has verified the model
+    if findings.reads_padding:
+        for made in tree_leaves(arguments):  # by `generate`, for a static cache
+            if isinstance(made, LayerMask):
+                check_empty_rows(made.mask, findings)
     if takes(model, "decoder_input_ids"):
-        _check_pair(model, _with_plain_mask(arguments, "decoder_attention_mask"))
-        return Call(weights), {}  # the encoder and the decoder each read their own
+        _check_pair(model, findings, _with_plain_mask(arguments, "decoder_attention_mask"))
+        return Call(weights, findings), {}  # the encoder and the decoder each read their own
     if not takes(model, "input_ids"):
         if outer is None and holds_numbers(arguments.get("attention_mask")):
-            raise _cannot_pack(model, "it takes no token ids, with which to check it")
-        return Call(weights), {}
+            raise cannot_pack(model, "it takes no token ids, with which to check it")
+        return Call(weights, findings), {}
     markers = {name: arguments.get(name) for name in _MARKERS}
     if outer is not None and outer.markers is not None:
         if outer.packed or all(x is None or x is outer.markers[k] for k, x in markers.items()):
@@ -87,7 +96,7 @@ def read_call(
             # A model's own positions for audio and video go back and forth within a document.
             arguments = arguments | {"position_ids": None}
     documents = _documents(_with_plain_mask(arguments, "attention_mask"))
-    call = Call(weights, documents, _memory(model, arguments, documents), markers)
+    call = Call(weights, findings, documents, _memory(model, arguments, documents), markers)
     return call, _as_if_alone(model, arguments, call) if call.packed else {}
 
 
@@ -120,22 +129,7 @@ def _documents(arguments: Arguments, side: str = "", paired: bool = False) -> Do
     )
 
 
-def _cannot_pack(model: nn.Module, reason: str) -> ValueError:
-    return ValueError(
-        f"The input to {type(model).__name__} holds packed documents (by its position_ids, "
-        f"cu_seq_lens_q, seq_idx or attention_mask), but {reason}. Pass one document a row."
-    )
-
-
-def _packing(model: PreTrainedModel) -> Packing:
-    packing = state_of(model).packing
-    assert packing is not None  # the hook has verified the model
-    if packing.fault:
-        raise _cannot_pack(model, packing.fault)
-    return packing
-
-
-def _check_pair(model: PreTrainedModel, arguments: Arguments) -> None:
+def _check_pair(model: PreTrainedModel, findings: Findings, arguments: Arguments) -> None:
     """An encoder-decoder needs the documents of both sides, to pair them."""
     sides = ("", "decoder_")
     numbered = [holds_numbers(arguments.get(f"{side}attention_mask")) for side in sides]
@@ -145,7 +139,7 @@ def _check_pair(model: PreTrainedModel, arguments: Arguments) -> None:
     found = [_documents(arguments, side, paired=True) for side in sides]
     if not any(numbered) and not any(documents and documents.packed for documents in found):
         return
-    _packing(model)
+    check_packing(model, findings, 0)  # each side checks its own length
     if not all(numbered) or _tokens(arguments, "decoder_") is None:
         raise ValueError(
             f"The input to {type(model).__name__} is packed, but does not pair its documents. "
@@ -173,26 +167,13 @@ def _as_if_alone(model: PreTrainedModel, arguments: Arguments, call: Call) -> Ar
     documents, tokens = call.documents, _tokens(arguments)
     assert documents is not None
     assert tokens is not None
-    first_position = _packing(model).first_position
-    _check_row_length(model, documents.ids.shape[1])
+    check_packing(model, call.findings, documents.ids.shape[1])
     # Models compute with the mask, so it holds only 0 and 1. Without one, transformers would
     # look for documents itself.
     changes = {"attention_mask": torch.tensor(documents.ids > 0, device=tokens.device).long()}
     if not documents.positioned and takes(model, "position_ids"):
-        ranks = np.ascontiguousarray(documents.ranks()[:, -tokens.shape[1] :])
-        changes["position_ids"] = torch.from_numpy(ranks + first_position).to(tokens.device)
+        positions = documents.ranks()[:, -tokens.shape[1] :] + call.findings.first_position
+        changes["position_ids"] = torch.from_numpy(positions).to(tokens.device)
     if call.memory is not None:
         changes["encoder_attention_mask"] = call.memory.keep
     return changes
-
-
-def _check_row_length(model: PreTrainedModel, length: int) -> None:
-    """Some layers count along the whole row, which shows only past what the probe tries."""
-    for config, _ in implementations(model):
-        limits = {"expert_capacity": getattr(config, "expert_capacity", None)}
-        if getattr(config, "attn_temperature_tuning", False):
-            limits["floor_scale"] = config.floor_scale - 1
-        for name, limit in limits.items():
-            if limit is not None and length > limit:
-                reason = f"its {name} is counted along the row, whose {length} tokens pass {limit}"
-                raise _cannot_pack(model, reason)

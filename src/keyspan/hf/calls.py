@@ -64,7 +64,7 @@ def detach(model: PreTrainedModel) -> None:
 def verify(model: PreTrainedModel) -> None:
     """Probe a model that has not been probed yet."""
     with _probing:  # the probe switches the config, so other threads wait for it
-        if state_of(model).packing is None and is_switched(model):
+        if state_of(model).findings is None and is_switched(model):
             running, _thread.running = _thread.running, []
             try:
                 for part in parts(model):

@@ -1,12 +1,13 @@
 """What travels from the mask function to the attention function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+import keyspan as ks
 from keyspan import Mask
 
 
@@ -19,28 +20,41 @@ class LayerMask:
 
     ndim = 4
 
-    def __init__(self, mask: Mask, batch: int, dtype: torch.dtype, weights: bool) -> None:
-        self.mask, self.dtype, self.weights = mask, dtype, weights
-        self.shape, self.device = torch.Size((batch, *mask.shape[1:])), mask.device
+    def __init__(
+        self,
+        mask: Mask | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: Any,
+        weights: bool,
+    ) -> None:
+        self.mask = mask  # None where nothing is hidden
+        self.shape, self.dtype, self.device = torch.Size(shape), dtype, torch.device(device)
+        self.weights = weights
         self._additive: Tensor | None = None
+
+    def _spans(self) -> Mask:
+        return ks.full(*self.shape[2:]) if self.mask is None else self.mask
 
     def additive(self) -> Tensor:
         if self._additive is None:
-            lowest = torch.finfo(self.dtype).min
-            self._additive = self.mask.to_additive(self.dtype).clamp_(min=lowest).expand(self.shape)
+            cells = self._spans().to(self.device).to_additive(self.dtype)
+            self._additive = cells.clamp_(min=torch.finfo(self.dtype).min).expand(self.shape)
         return self._additive
 
     def to(self, *args: Any, **kwargs: Any) -> "LayerMask | Tensor":
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not like.is_floating_point():
             return self.additive().to(*args, **kwargs)
-        return LayerMask(self.mask.to(like.device), self.shape[0], like.dtype, self.weights)
+        return LayerMask(self.mask, self.shape, like.dtype, like.device, self.weights)
 
     def __getitem__(self, key: Any) -> "LayerMask | Tensor":
         items = key if isinstance(key, tuple) else (key,)
         only_slices = all(isinstance(item, slice) or item is ... for item in items)
         if only_slices and items[0] in (..., slice(None)):
-            return LayerMask(self.mask[key], self.shape[0], self.dtype, self.weights)
+            part = self._spans()[key]
+            shape = (self.shape[0], *part.shape[1:])
+            return LayerMask(part, shape, self.dtype, self.device, self.weights)
         return self.additive()[key]
 
     def __getattr__(self, name: str) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import Cache
 
 from keyspan.convert import ids_from_cu_seqlens
-from keyspan.hf.records import Array, read_record
+from keyspan.hf.records import Array, is_plain, read_record
 
 _UNKNOWN = -np.inf  # a position that every other is above
 
@@ -29,6 +29,9 @@ class Documents(NamedTuple):
         return (counts - np.maximum.accumulate(counts * opens, 1)) * real
 
 
+_PLAIN = Documents(np.empty((0, 0)), np.empty((0, 0)), None, packed=False, positioned=False)
+
+
 def holds_numbers(mask: object) -> bool:
     """Whether an `attention_mask` numbers documents, as 1, 1, 2, 2, 0 does."""
     return isinstance(mask, Tensor) and mask.ndim == 2 and bool((mask > 1).any())
@@ -45,6 +48,9 @@ def read_documents(
     """The documents that a call's arguments mark. Each kind of marker adds its boundaries."""
     batch, length = shape
     past = 0 if cache is None else int(cache.get_seq_length())
+    plain = not past or is_plain(cache)
+    if plain and cu_seq_lens is None and seq_idx is None and _counts_on(mask, position_ids, past):
+        return _PLAIN
     numbers = _numbers(mask, batch, past + length)
     real, record = numbers != 0, read_record(cache, batch, past)
     given = _positions(position_ids, batch, length)
@@ -57,7 +63,10 @@ def read_documents(
         positions[:, :past] = record.positions
         starts[:, :past] = _changes(record.ids, real[:, :past])
     if given is None or len(given) == 1:
-        positions[:, past:] = (real.cumsum(1) - 1)[:, past:] if given is None else given[0]
+        counted = real.cumsum(1) - 1
+        positions[:, past:] = counted[:, past:] if given is None else given[0]
+        if plain:
+            positions[:, :past] = np.where(real, counted, 0)[:, :past]
     if given is not None and not made_up:
         starts[:, past:] = _restarts(given, positions[:, :past], real)
     numbered = numbers.max(initial=0) > 1
@@ -67,13 +76,27 @@ def read_documents(
     for ids in (_cu_ids(cu_seq_lens, real[:, past:], past), _seq_ids(seq_idx, shape, past)):
         if ids is not None:
             starts[:, past:] |= _changes(ids, real[:, past:])
+    packed = bool(numbered or starts.any())
+    if plain and made_up and not packed:
+        return _PLAIN
     return Documents(
         (starts.cumsum(1) + 1) * real,
         positions,
         numbers if numbered else None,
-        bool(numbered or starts.any()),
+        packed,
         given is not None and not made_up,
     )
+
+
+def _counts_on(mask: Tensor | None, position_ids: Tensor | None, past: int) -> bool:
+    """A quick test for the usual call, which each step of generation has to pay for."""
+    if position_ids is None:
+        return not holds_numbers(mask)
+    if position_ids.shape[1:] != (1,):
+        return False
+    if mask is None:
+        return all(row == [past] for row in position_ids.tolist())
+    return not holds_numbers(mask) and position_ids.tolist() == (mask.sum(1, True) - 1).tolist()
 
 
 def _numbers(mask: Tensor | None, batch: int, slots: int) -> Array:

@@ -1,7 +1,9 @@
 """The mask function that transformers calls, once for each kind of layer in a pass."""
 
+import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function
@@ -11,7 +13,8 @@ from keyspan import Mask
 from keyspan.hf import calls
 from keyspan.hf.arguments import Call
 from keyspan.hf.carrier import LayerMask
-from keyspan.hf.predicates import Cells, Predicate, to_mask, without_packing
+from keyspan.hf.limits import check_empty_rows
+from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask, without_packing
 
 
 @torch.compiler.disable
@@ -27,22 +30,36 @@ def mask_function(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> LayerMask:
-    call = calls.current()
+    call, shape = calls.current(), (batch_size, 1, q_length, kv_length)
     if isinstance(attention_mask, LayerMask):  # `generate` made it, for a static cache
-        mask = attention_mask.mask
-    elif isinstance(attention_mask, Mask):
-        mask = attention_mask
-    else:
-        cells = Cells(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), device)
-        mask = _build(mask_function, cells, call, attention_mask)
-    return LayerMask(mask.to(device), batch_size, dtype, call.weights)
+        return LayerMask(attention_mask.mask, attention_mask.shape, dtype, device, call.weights)
+    if isinstance(attention_mask, Mask):
+        shape = (batch_size, *attention_mask.shape[1:])
+        return LayerMask(attention_mask, shape, dtype, device, call.weights)
+    cells = Cells(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), device)
+    mask = _build(mask_function, cells, call, attention_mask)
+    check_empty_rows(mask, call.findings)
+    return LayerMask(mask, shape, dtype, device, call.weights)
 
 
-def _build(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) -> Mask:
+def _build(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) -> Mask | None:
     if call.positioned:
         predicate = without_packing(predicate)
-    mask = _packed(predicate, cells, call, keep) if call.packed else to_mask(predicate, cells)
-    return mask if keep is None else mask & ks.padding(cells.keys(keep), cells.q_len)
+    mask = None
+    if call.packed:
+        mask = _packed(predicate, cells, call, keep)
+    elif not is_open_step(predicate, cells):
+        mask = to_mask(predicate, cells)
+    if keep is None or (keys := cells.keys(keep).bool()).all():
+        return mask
+    if mask is None:
+        return _step_padding(keys.numpy(force=True).tobytes(), len(keys))
+    return mask & ks.padding(keys, cells.q_len)
+
+
+@functools.lru_cache(maxsize=1)  # cross-attention asks for the same at each step, and its plan
+def _step_padding(keep: bytes, batch: int) -> Mask:
+    return ks.padding(np.frombuffer(keep, bool).reshape(batch, -1), 1)
 
 
 def _packed(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) -> Mask:

@@ -61,6 +61,15 @@ def to_mask(predicate: Predicate, cells: Cells) -> Mask:
     return _evaluate(predicate, cells) if reader is None else reader(cells, **_captured(predicate))
 
 
+def is_open_step(predicate: Predicate, cells: Cells) -> bool:
+    """Whether this is one query from which nothing is hidden, as in most steps of generation."""
+    last = cells.q_offset >= cells.kv_offset + cells.kv_len - 1
+    return cells.q_len == 1 and (
+        predicate is library.bidirectional_mask_function
+        or (predicate is library.causal_mask_function and last)
+    )
+
+
 def without_packing(predicate: Predicate) -> Predicate:
     """`predicate` without the documents that transformers found: it splits them at any gap."""
     captured = _captured(predicate)
@@ -140,5 +149,5 @@ def learn() -> None:
                 _readers[sample.__code__] = reader
 
 
-def _dense(predicate: Predicate, cells: Cells) -> Tensor:
+def _dense(predicate: Predicate, cells: Cells) -> Any:
     return library.sdpa_mask(*cells[:5], mask_function=predicate, allow_is_causal_skip=False)

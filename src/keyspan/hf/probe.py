@@ -11,15 +11,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from keyspan.hf.arguments import takes
-from keyspan.hf.state import Packing, outermost, parts, refusal, state_of, using
+from keyspan.hf.state import Findings, outermost, parts, state_of, using
 
-_UNTRIED = Packing("it could not be checked, since it does not run on token ids alone")
-_MIXES = Packing(
-    "it carries data between them, through a convolution, a recurrence or a mask of its own"
-)
-_COUNTS = Packing("its positions do not restart with each document")
+_UNTRIED = Findings("it could not be checked, since it does not run on token ids alone")
+_MIXES = "it carries data between them, through a convolution, a recurrence or a mask of its own"
+_COUNTS = "its positions do not restart with each document"
 
-_LENGTH = 8  # of a document
+_LENGTH = 8  # of a document; those beside it are one shorter, which upsets any grouping of slots
+_REAL = [1] * _LENGTH
+
+
+class RefusalError(ValueError):
+    pass
+
+
+def _refusal(model: nn.Module, reason: str) -> RefusalError:
+    return RefusalError(
+        f"model is a {type(model).__name__}, which keyspan cannot run: {reason}. "
+        'Use attn_implementation="sdpa" or "eager" for it.'
+    )
 
 
 def check_structure(model: PreTrainedModel) -> None:
@@ -27,7 +37,7 @@ def check_structure(model: PreTrainedModel) -> None:
         dispatches = any(map(_dispatches, part.modules()))
         if not dispatches and (part is model or not part._can_set_attn_implementation()):
             name = "it" if part is model else f"its {type(part).__name__}"
-            raise refusal(model, f"{name} has its own attention, or none")
+            raise _refusal(model, f"{name} has its own attention, or none")
 
 
 def _dispatches(module: nn.Module) -> bool:
@@ -38,14 +48,14 @@ def _dispatches(module: nn.Module) -> bool:
 def examine(model: PreTrainedModel) -> None:
     """Refuse a model that differs from its eager self, and note whether it takes packed input."""
     check_structure(model)
-    before = [(part, state_of(part).packing) for part in parts(model)]
+    before = [(part, state_of(part).findings) for part in parts(model)]
     try:
         _note(model, _UNTRIED)
         with _undisturbed(model):
             _examine(model)
     except BaseException:
-        for part, packing in before:
-            state_of(part).packing = packing
+        for part, findings in before:
+            state_of(part).findings = findings
         raise
 
 
@@ -53,15 +63,15 @@ def _examine(model: PreTrainedModel) -> None:
     # A head that pools, or that needs more than tokens, is checked through the models inside it.
     for subject in dict.fromkeys([model, model.base_model]):
         if isinstance(subject, PreTrainedModel) and (trial := _Trial.on(subject)):
-            _note(model, trial.packing(trial.compare_with_eager()))
+            _note(model, trial.findings())
             return
     for inner in outermost(model):
         _examine(inner)
 
 
-def _note(model: PreTrainedModel, packing: Packing) -> None:
+def _note(model: PreTrainedModel, findings: Findings) -> None:
     for part in parts(model):
-        state_of(part).packing = packing
+        state_of(part).findings = findings
 
 
 @contextmanager
@@ -96,15 +106,14 @@ def _errors(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 class _Trial:
-    """A model that runs on token ids, and its eager output on a padded document."""
+    """A model that runs on token ids. All passes are of one short row."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.embeddings = model, model.get_input_embeddings()
         self.eps = torch.finfo(model.dtype).eps
-        self.tokens = self._ordinary_tokens()
-        self.padded = self.tokens[: 2 * _LENGTH], [0, 0] + [1] * (2 * _LENGTH - 3) + [0]
+        self.document, self.other, self.another = self._documents()
         with using(model, "eager"), self.embeddings.register_forward_hook(self._note_precision):
-            self.eager = self.run(*self.padded)
+            self.eager = self._run(self.document, _REAL)
 
     @classmethod
     def on(cls, model: PreTrainedModel) -> "_Trial | None":
@@ -115,19 +124,37 @@ class _Trial:
         except Exception:  # eager attention fails too, so the model needs other inputs
             return None
 
-    def _ordinary_tokens(self) -> list[int]:
+    def findings(self) -> Findings:
+        try:
+            alone = self._run(self.document, _REAL)
+            # The usual difference from eager attention measures the model's rounding.
+            self.tolerance = max(1e-4, 2 * self.eps, 4 * self._compare(alone, self.eager))
+            sides = tuple(side for side in ("left", "right") if self._reads_padding(side))
+            self._compare_padded(*(0 if side in sides else 3 for side in ("left", "right")))
+        except RefusalError:
+            raise
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            reason = f"it asks for more than keyspan's attention does ({error})"
+            raise _refusal(self.model, reason) from error
+        return self._packing(alone)._replace(reads_padding=sides)
+
+    def _documents(self) -> list[list[int]]:
         config = self.model.config
         settings = vars(config) | vars(config.get_text_config())
         special = [value for name, value in settings.items() if "token_i" in name]
-        size = min(self.embeddings.weight.shape[0], 2000)
-        ordinary = [token for token in range(size // 2, size) if token not in special]
-        return [ordinary[37 * step % len(ordinary)] for step in range(3 * _LENGTH)]
+        size = len(self.embeddings.get_parameter("weight"))
+        ordinary = [token for token in range(size)[:2000] if token not in special]
+        ordinary = ordinary[len(ordinary) // 2 :]
+        tokens = [ordinary[37 * step % len(ordinary)] for step in range(3 * _LENGTH)]
+        if (mask_token := settings.get("mask_token_id")) is not None and mask_token < size:
+            tokens[-6:] = [mask_token] * 6  # ESM scales a whole row by its share of these
+        return [tokens[:_LENGTH], tokens[_LENGTH + 1 : 2 * _LENGTH], tokens[2 * _LENGTH + 1 :]]
 
     def _note_precision(self, module: nn.Module, args: Any, output: Tensor) -> None:
         self.eps = max(self.eps, torch.finfo(output.dtype).eps)  # sharding may cast the weights
 
-    def run(self, tokens: list[int], numbers: list[int]) -> Tensor:
-        """The output for each real token of one row."""
+    def _run(self, tokens: list[int], numbers: list[int]) -> Tensor:
+        """The output for the last document of a row."""
         inputs = {"input_ids": tokens, "attention_mask": numbers}
         if takes(self.model, "decoder_input_ids"):
             numbers = [*numbers, 0]  # so that the two sides' masks cannot be mistaken
@@ -136,52 +163,64 @@ class _Trial:
         output = self.model(**{k: torch.tensor([v], device=device) for k, v in inputs.items()})[0]
         if output.ndim != 3 or output.shape[:2] != (1, len(numbers)):
             raise ValueError(f"its output is {tuple(output.shape)}, not one vector a token")
-        return output[0].cpu()[torch.tensor(numbers, device="cpu") > 0].float()
+        return output[0].cpu()[torch.tensor(numbers, device="cpu") == max(numbers)].float()
 
-    def compare_with_eager(self) -> float:
-        """The usual difference from eager attention, which measures the model's rounding."""
-        try:
-            errors = _errors(self.run(*self.padded), self.eager)
-        except (ValueError, TypeError, AttributeError, KeyError) as error:
-            reason = f"it asks for more than keyspan's attention does ({error})"
-            raise refusal(self.model, reason) from error
+    def _compare(self, ours: Tensor, eager: Tensor) -> float:
         # The median, since in 16 bits rounding can send single tokens to other experts.
-        noise = float(errors.median())
-        if noise > max(1e-2, 4 * math.sqrt(self.eps)):
-            raise refusal(self.model, f"its output differs from eager attention's by {noise:.0%}")
-        return noise
+        error = float(_errors(ours, eager).median())
+        if error > max(1e-2, 4 * math.sqrt(self.eps)):
+            raise _refusal(self.model, f"its output differs from eager attention's by {error:.0%}")
+        return error
 
-    def packing(self, noise: float) -> Packing:
-        tolerance = max(1e-4, 2 * self.eps, 4 * noise)
+    def _compare_padded(self, left: int, right: int) -> None:
+        tokens = self.other[:left] + self.document + self.other[:right]
+        numbers = [0] * left + _REAL + [0] * right
+        with using(self.model, "eager"):
+            eager = self._run(tokens, numbers)
+        self._compare(self._run(tokens, numbers), eager)
+
+    def _beside(self, other: list[int], side: str, number: int) -> Tensor:
+        """The document's output beside `other`, which is padding or a document by its `number`."""
+        others, own = [number] * len(other), [number + 1] * _LENGTH
+        if side == "left":
+            return self._run(other + self.document, others + own)
+        return self._run(self.document + other, own + others)
+
+    def _gets_nan(self, side: str, number: int) -> bool:
+        """NaN passes through a weight that is small, or zero before training, in any dtype."""
+        start = 0 if side == "left" else _LENGTH
+
+        def poison(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            poisoned = output.clone()
+            poisoned[:, start : start + len(self.other)] = math.nan
+            return poisoned
+
+        with self.embeddings.register_forward_hook(poison):
+            return bool(self._beside(self.other, side, number).isnan().any())
+
+    def _reads_padding(self, side: str) -> bool:
+        if not self._gets_nan(side, 0):
+            return False
+        # NaN also passes where a model multiplies its padding by zero.
+        outputs = (self._beside(other, side, 0) for other in (self.other, self.another))
+        return bool(_errors(*outputs).max() > self.tolerance)
+
+    def _packing(self, alone: Tensor) -> Findings:
         pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
-        found = _COUNTS
         for first_position in [0, pad + 1] if isinstance(pad, int) and 0 <= pad < 4 else [0]:
-            _note(self.model, Packing(None, first_position))  # RoBERTa counts on from its pad id
+            _note(self.model, Findings(None, first_position))  # RoBERTa counts on from its pad id
             try:
-                found = self._try_packing(tolerance) or Packing(None, first_position)
+                fault = self._packing_fault(alone)
             except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
-                return Packing(f"it fails on them ({error})")
-            if found is not _COUNTS:
+                fault = f"it fails on them ({error})"
+            if fault != _COUNTS:
                 break
-        return found
+        return Findings(fault, first_position)
 
-    def _try_packing(self, tolerance: float) -> Packing | None:
-        """Run one document after two others, after NaN, and alone."""
-        a, b, same = (self.tokens[i : i + _LENGTH] for i in range(0, 3 * _LENGTH, _LENGTH))
-        if isinstance(mask_token := getattr(self.model.config, "mask_token_id", None), int):
-            b[-1] = mask_token  # ESM scales a whole row by its share of these
-        numbers = [1] * (_LENGTH - 1) + [2] * _LENGTH  # an odd start upsets any grouping of slots
-        after_a, after_b = (self.run(x[1:] + same, numbers)[-_LENGTH:] for x in (a, b))
-        # NaN passes through a weight that is small, or zero before training.
-        with self.embeddings.register_forward_hook(_poison_first_document):
-            after_nan = self.run(a[1:] + same, numbers)[-_LENGTH:]
-        if after_nan.isnan().any() or _errors(after_a, after_b).max() > 4 * tolerance:
+    def _packing_fault(self, alone: Tensor) -> str | None:
+        if self._gets_nan("left", 1):
             return _MIXES
-        alone = self.run(same, [1] * _LENGTH)
-        return _COUNTS if _errors(after_a, alone).median() > tolerance else None
-
-
-def _poison_first_document(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    poisoned = output.clone()
-    poisoned[:, : _LENGTH - 1] = math.nan
-    return poisoned
+        first, second = (self._beside(other, "left", 1) for other in (self.other, self.another))
+        if _errors(first, second).max() > 4 * self.tolerance:  # by token ids, not embeddings
+            return _MIXES
+        return _COUNTS if _errors(first, alone).median() > self.tolerance else None

@@ -18,8 +18,14 @@ class Record(NamedTuple):
 
 
 def write_record(cache: Cache, ids: Array, positions: Array) -> None:
-    keys = _last_keys(cache) if ids.max(initial=0) > 1 else None
+    keys = _last_keys(cache) if ids.size and ids.max() > 1 else None
     setattr(cache, _ATTRIBUTE, Record(ids, positions, keys))
+
+
+def is_plain(cache: Cache | None) -> bool:
+    """Whether its record is empty: each row is one document, whose positions count its tokens."""
+    record = getattr(cache, _ATTRIBUTE, None)
+    return record is not None and not record.ids.size
 
 
 def read_record(cache: Cache | None, batch: int, past: int) -> Record | None:

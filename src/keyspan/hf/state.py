@@ -13,11 +13,12 @@ NAME = "keyspan"
 ATTRIBUTE = "_keyspan"
 
 
-class Packing(NamedTuple):
-    """What the probe found out about packed input."""
+class Findings(NamedTuple):
+    """What the probe found out about a model."""
 
-    fault: str | None = None  # why it is refused
+    packing_fault: str | None = None  # why packed input is refused
     first_position: int = 0  # of a document that runs alone
+    reads_padding: tuple[str, ...] = ()  # "left", "right": the padding that real tokens depend on
 
 
 @dataclass
@@ -25,7 +26,7 @@ class State:
     """One for each `PreTrainedModel` inside a switched model."""
 
     hooks: list[RemovableHandle]
-    packing: Packing | None = None  # until the model has been probed
+    findings: Findings | None = None  # until the model has been probed
     before: list[tuple[PreTrainedConfig, str | None]] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,10 +79,3 @@ def using(model: nn.Module, name: str) -> Iterator[None]:
         yield
     finally:
         set_implementations(before)
-
-
-def refusal(model: nn.Module, reason: str) -> ValueError:
-    return ValueError(
-        f"model is a {type(model).__name__}, which keyspan cannot run: {reason}. "
-        'Use attn_implementation="sdpa" or "eager" for it.'
-    )
