@@ -87,20 +87,36 @@ def test_a_huge_finite_bias_hides_nothing(attend):
     torch.testing.assert_close(got["v"], torch.full((1, 1, 4, 8), 3.0))
 
 
-@pytest.mark.parametrize(("length", "dim", "spread"), [(200, 64, 1), (130, 32, 3), (70, 128, 0.2)])
-def test_error_is_at_most_twice_pytorchs(attend, device, dtype, length, dim, spread):
-    if dtype == torch.float64:
+def assert_error_is_at_most_twice_pytorchs(attend, device, tensors, mask=None):
+    if tensors["q"].dtype == torch.float64:
         pytest.skip("float64 is the measure")
-    tensors = qkv(1, 2, length, length, dim, dtype)
-    tensors["q"] *= spread
 
-    def torchs(q, k, v):
-        return sdpa(q.to(device), k.to(device), v.to(device), is_causal=True).cpu()
+    def torchs(**named):
+        return sdpa(*(x.to(device) for x in named.values()), is_causal=mask is not None).cpu()
 
     exact = results(torchs, {name: x.double() for name, x in tensors.items()})
-    ours, theirs = results(attend, tensors, mask=ks.causal(length)), results(torchs, tensors)
+    ours, theirs = results(attend, tensors, mask=mask), results(torchs, tensors)
     for name, value in exact.items():
         assert (ours[name] - value).norm() <= 2 * (theirs[name] - value).norm(), name
+
+
+@pytest.mark.parametrize(("length", "dim", "spread"), [(200, 64, 1), (130, 32, 3), (70, 128, 0.2)])
+def test_error_of_causal_attention(attend, device, dtype, length, dim, spread):
+    tensors = qkv(1, 2, length, length, dim, dtype)
+    tensors["q"] *= spread
+    assert_error_is_at_most_twice_pytorchs(attend, device, tensors, ks.causal(length))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "biased"),
+    [((1, 2, 70, 70, 32), True), ((2, 8, 3, 3, 256), False)],
+    ids=["trained bias", "short and wide"],
+)
+def test_error_where_pytorch_is_at_its_most_exact(attend, device, dtype, sizes, biased):
+    tensors = qkv(*sizes, dtype)
+    if biased:
+        tensors |= {"v": tensors["v"] + 3, "bias": torch.randn(sizes[:4]).to(dtype)}
+    assert_error_is_at_most_twice_pytorchs(attend, device, tensors)
 
 
 def test_the_same_seed_gives_the_same_bits(attend, dtype):

@@ -41,7 +41,7 @@ class Problem(NamedTuple):
 
 
 class Result(NamedTuple):
-    out: Tensor
+    out: Tensor  # in q's dtype, or in sum_dtype
     peak: Tensor  # the greatest visible score, and the lowest finite number if there is none
     total: Tensor  # without the sink, so 0 where the row sees nothing
 

@@ -79,6 +79,8 @@ def attention(
         out, lse = reference.attention(Problem(q, k, v, visible, tensors[4], sinks, seed, *numbers))
         return (out.to(q.dtype), lse.to(sum_dtype(q.dtype))) if return_lse else out.to(q.dtype)
     out, peak, total = operator.attention(*tensors, sinks, seed, *numbers, backend)
+    if out.dtype != q.dtype:
+        out = out.to(q.dtype)
     if not return_lse:
         return out
     lse = _log(total) + peak

@@ -22,20 +22,32 @@ def problem_of(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any)
     return Problem(q, k, v, read_mask(mask, (batch, heads, q_len, k.shape[2])), *rest)
 
 
-def _empty_rows(like: Tensor, dim: int) -> Tensor:
+def _empty_rows(like: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """Heads stay inside positions where `like` has them so, which saves its user a copy."""
     batch, heads, length, _ = like.shape
     if length > 1 and heads > 1 and 0 < like.stride(1) < like.stride(2):
         return like.new_empty_strided(
-            (batch, heads, length, dim), (length * heads * dim, dim, heads * dim, 1)
+            (batch, heads, length, dim), (length * heads * dim, dim, heads * dim, 1), dtype=dtype
         )
-    return like.new_empty(batch, heads, length, dim)
+    return like.new_empty(batch, heads, length, dim, dtype=dtype)
 
 
-def _empty_result(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Result:
+def _out_dtype(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, seed: Tensor | None
+) -> torch.dtype:
+    """Where PyTorch has no fused kernel, its gradients never see a rounded output. Nor may ours."""
+    if q.itemsize > 2:
+        return q.dtype
+    fused = q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1
+    return q.dtype if fused and bias is None and seed is None else torch.float32
+
+
+def _empty_result(*arguments: Any) -> Result:
+    q, k, v, _, bias, _, seed = arguments[:_TENSORS]
     batch, heads, q_len, _ = q.shape
     peak = q.new_empty(batch, heads, q_len, dtype=sum_dtype(q.dtype))
-    return Result(_empty_rows(q, v.shape[3]), peak, torch.empty_like(peak))
+    out = _empty_rows(q, v.shape[3], _out_dtype(q, k, v, bias, seed))
+    return Result(out, peak, torch.empty_like(peak))
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,7 +61,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     q, k, v, _, bias, *_, peak, _, _, _, _, wants_bias = arguments
-    rows = [_empty_rows(x, x.shape[3]) for x in (q, k, v)]
+    rows = [_empty_rows(x, x.shape[3], x.dtype) for x in (q, k, v)]
     return *rows, peak.new_zeros(bias.shape if wants_bias else 0), torch.zeros_like(peak)
 
 
@@ -84,7 +96,7 @@ def _differentiate(
     per_key = wants_bias and bias.shape[3] > 1
     whole = total if sinks is None else total + (sinks[:, None] - peak).exp()
     inverse = whole.reciprocal().nan_to_num(math.nan, 0)  # a total is 0, or else at least 1
-    d_out = torch.zeros_like(out) if d_out is None else d_out
+    d_out = (torch.zeros_like(out) if d_out is None else d_out).to(inputs[0].dtype)
     d_q, d_k, d_v, d_bias, delta = attention_backward(
         *inputs, *ctx.options, out, peak, total, d_out, d_total, inverse, per_key
     )

@@ -16,7 +16,6 @@ from keyspan.backends.cpu.job import Record, per_row, rows_of
 from keyspan.backends.cpu.matmul import (
     ADD,
     MARK,
-    OVERWRITE,
     matmul,
 )
 from keyspan.backends.cpu.matrix import (
@@ -39,6 +38,7 @@ from keyspan.backends.cpu.scores import (
     ZERO,
     Area,
     area_of,
+    dots,
     draw_dropout,
     hide,
     lanes_of,
@@ -116,8 +116,11 @@ def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
     pack(room.query_lanes, rows_of(job.out, batch, head, row), rows, job.v_dim, 1.0, via, 0)
     for lane in range(0, 4 * rows, VECTOR):
         delta = splat(0.0)
-        for at in range(lane, job.v_dim * LINE, LINE):
-            delta = fma(load(room.query_lanes + at), load(room.upstream_lanes + at), delta)
+        for d in range(0, job.v_dim, job.piece):
+            piece = splat(0.0)
+            for at in range(lane + d * LINE, min(d + job.piece, job.v_dim) * LINE, LINE):
+                piece = fma(load(room.query_lanes + at), load(room.upstream_lanes + at), piece)
+            delta = delta + piece
         store(room.delta + lane, delta)
     finite &= stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
     pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via, 0)
@@ -135,9 +138,7 @@ def _weights_and_slopes(job: Record, room: Room, tile: Tile, keys: Matrix, block
     area, values = area_of(block), values_of(job, room, tile, block)
     score(job, room, keys, block)
     slopes, upstream = lanes_of(room.slopes, block), lanes_of(room.upstream_lanes, block)
-    matmul(
-        slopes, values, upstream, block.keys, block.rows, job.v_dim, OVERWRITE, False, room.wishes
-    )
+    dots(job, room, slopes, values, upstream, block.keys, block.rows, job.v_dim)
     if job.dropout_threshold >= 0:
         draw_dropout(job, room, tile, block)
         multiply(room.slopes, room.keep, area)

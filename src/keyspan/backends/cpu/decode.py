@@ -8,7 +8,7 @@ from keyspan.backends.cpu.blocks import Block, Tile, extent, first_block, next_b
 from keyspan.backends.cpu.functions import exp
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import Record, per_row, rows_of
-from keyspan.backends.cpu.matmul import MARK, OVERWRITE, matmul
+from keyspan.backends.cpu.matmul import MARK, matmul
 from keyspan.backends.cpu.matrix import (
     LINE,
     Matrix,
@@ -28,6 +28,7 @@ from keyspan.backends.cpu.scores import (
     NEGATIVE_INFINITY,
     Area,
     adjust,
+    dots,
     hide,
     hide_by_bias,
     inverse_total,
@@ -113,9 +114,7 @@ def _wish_for(job: Record, room: Room, tile: Tile, block: Block) -> None:
 
 
 @inner
-def _attend_block(
-    job: Record, room: Room, tile: Tile, block: Block, state: Matrix
-) -> None:
+def _attend_block(job: Record, room: Room, tile: Tile, block: Block, state: Matrix) -> None:
     lines, partial = job.folded * job.q_len, block.words != 0
     area, scores = Area(lines, 0, padded(block.keys) // LANES), floats(room.scores, LINE)
     _words_by_line(job, room, block)
@@ -128,7 +127,7 @@ def _attend_block(
     keys, via = rows_of(job.k, tile.batch, tile.kv_head, block.key), rows_in(room, room.via, 0)
     pack(room.query_lanes, keys, block.keys, job.dim, 1.0, via, room.wishes)
     queries, key_lanes = rows_in(room, room.queries, 0), floats(room.query_lanes, LINE)
-    matmul(scores, queries, key_lanes, lines, block.keys, job.dim, OVERWRITE, False, room.wishes)
+    dots(job, room, scores, queries, key_lanes, lines, block.keys, job.dim)
     adjust(job, room, area)
     if partial or block.keys % LANES:
         hide(room.scores, area, room.words, 8, NEGATIVE_INFINITY)

@@ -40,6 +40,7 @@ _JOB = np.dtype(
         *COUNTERS,
         *fields("threads scratch room"),
         *fields("batch heads kv_heads q_len kv_len dim v_dim"),
+        *fields("piece"),  # how many terms of a dot product are summed at once
         *fields("tiles stretches words tiles_per_head plan_batch plan_head"),  # steps in tiles
         *fields("scale softcap dropout_rescale", np.float64),
         *fields("dropout_threshold seed sinks peak total"),  # the threshold is -1 without dropout
@@ -133,6 +134,7 @@ def launch(
         (
             *(team, scratch.data_ptr(), room),
             *(batch, heads, kv_heads, q_len, kv_len, dim, v_dim),
+            32 if q_len < GRAIN or kv_len < GRAIN else 64,  # PyTorch's short products round less
             *plan.addresses,
             *(per_head, plan_heads * per_head * (plan_batch > 1), per_head * (plan_heads > 1)),
             *(scale, softcap, dropout.rescale(rate)),

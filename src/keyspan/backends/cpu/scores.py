@@ -15,7 +15,7 @@ from keyspan.backends.cpu.codegen import shared
 from keyspan.backends.cpu.functions import TOGETHER, exp, keep_factors, row_hashes, tanh
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import JOB, Record, rows_of
-from keyspan.backends.cpu.matmul import OVERWRITE, matmul
+from keyspan.backends.cpu.matmul import ADD, OVERWRITE, matmul
 from keyspan.backends.cpu.matrix import LINE, Matrix, floats, pack, part
 from keyspan.backends.cpu.room import ROOM, Room, rows_in
 from keyspan.backends.cpu.simd import (
@@ -147,10 +147,20 @@ def adjust(job: Record, room: Room, area: Area) -> None:
 
 
 @inner
+def dots(
+    job: Record, room: Room, c: Matrix, a: Matrix, b: Matrix, rows: int, columns: int, dim: int
+) -> None:
+    """`c = a @ b`, summed over a head in pieces: one long sum would round more."""
+    for d in range(0, dim, job.piece):
+        keep, depth = ADD if d else OVERWRITE, min(job.piece, dim - d)
+        matmul(c, part(a, 0, d), part(b, d, 0), rows, columns, depth, keep, False, room.wishes)
+
+
+@inner
 def score(job: Record, room: Room, keys: Matrix, block: Block) -> None:
     """A block's scores, hidden ones included, from the packed queries."""
     scores, queries = lanes_of(room.scores, block), lanes_of(room.query_lanes, block)
-    matmul(scores, keys, queries, block.keys, block.rows, job.dim, OVERWRITE, False, room.wishes)
+    dots(job, room, scores, keys, queries, block.keys, block.rows, job.dim)
     adjust(job, room, area_of(block))
 
 
