@@ -7,7 +7,6 @@ from torch import nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import keyspan as ks
-import keyspan.nn
 from benchmarks.race import race, report
 
 DIM, HEADS, HIDDEN = 512, 8, 2048

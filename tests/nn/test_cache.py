@@ -202,3 +202,13 @@ def test_a_refused_or_interrupted_call_changes_nothing():
         model(step, memory, cache=cache)
     assert cache.length == 3
     close(model(x[:, 3:], memory, cache=cache), model(x, memory)[:, 3:])
+
+
+def test_a_step_that_broke_off_between_layers_stacked_by_hand_is_noticed():
+    (first, second), x, cache = decoder().layers, tokens(KEEP), KVCache()
+    second(first(x[:, :3], cache=cache), cache=cache)
+    first(x[:, 3:], cache=cache)
+    with pytest.raises(ValueError, match="7 tokens of this module but 3 of another"):
+        first(x[:, 3:], cache=cache)
+    cache.crop(cache.length)
+    close(second(first(x[:, 3:], cache=cache), cache=cache), second(first(x))[:, 3:])

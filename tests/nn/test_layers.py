@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import pickle
 
@@ -191,3 +192,29 @@ def test_a_model_built_on_meta_can_be_initialised_later():
         if list(module.parameters(recurse=False)):
             module.reset_parameters()
     assert layer(tokens(KEEP)).isfinite().all()
+
+
+def test_padding_with_many_holes_is_never_listed_row_by_row():
+    keep = torch.arange(2**12) % 16 == 0
+    layer, x = EncoderLayer(4, 1, 4), torch.randn(1, 2**12, 4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(ks.Mask, "to_spans")
+        out = layer(x, mask=ks.padding(keep, rows=True))
+    close(out[:, keep], layer(x[:, keep]))
+
+
+def test_the_leak_check_passes_a_decoder_and_catches_one_that_is_not_causal():
+    x, memory = tokens(KEEP).detach(), tokens(MEMORY_KEEP).detach()
+    allowed = ks.padding(KEEP, rows=True) & ks.causal(7)
+    for causal in (True, False):
+        model = functools.partial(decoder(causal=causal), memory=memory, **masks())
+        assert ks.check_leaks(model, x, allowed, depth=2).ok == causal
+
+
+def test_tokens_on_another_device_than_the_masks():
+    model, cache = decoder(rotary=Rotary(), dropout=0.1).to("meta"), KVCache()
+    x, memory = tokens(KEEP).to("meta"), tokens(MEMORY_KEEP).to("meta")
+    outs = [model(x, memory, positions=KEEP.cumsum(1), cache=c, **masks()) for c in (None, cache)]
+    cache.reorder([1, 0])
+    outs.append(model(x[:2, :1], memory[:2], cache=cache))
+    assert [(out.is_meta, len(out)) for out in outs] == [(True, 5), (True, 5), (True, 2)]

@@ -37,7 +37,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("fullgraph", [True])
+@pytest.mark.parametrize("fullgraph", [True, False])
 def test_one_graph_serves_any_padding(fullgraph):
     model, counter = decoder(kv_heads=2, rotary=Rotary()), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=fullgraph, backend=counter)

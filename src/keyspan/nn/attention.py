@@ -1,8 +1,8 @@
 """`MultiheadAttention`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -124,29 +124,32 @@ class MultiheadAttention(nn.Module):
     def _body(self, x: Tensor, memory: Tensor | None, route: Route, _: object = None) -> Tensor:
         parts = self._project_self(x) if memory is None else self._project_cross(x, memory)
         size = self.dim // self.heads
-        q, k, v = (part.unflatten(2, (part.shape[2] // size, size)) for part in parts)
+        q, k, v = (torch.unflatten(part, 2, (part.shape[2] // size, size)) for part in parts)
         if self.rotary is not None and route.positions is not None:
             turned = self.rotary(q.transpose(1, 2), k.transpose(1, 2), route.positions)
             q, k = (part.transpose(1, 2).to(v.dtype) for part in turned)
         out = route.attend(q, k, v, self.dropout if self.training else 0.0, self)
         return self.out_proj(out.flatten(2))
 
-    def _project_self(self, x: Tensor) -> tuple[Tensor, ...]:
-        if self.in_proj_weight is None:
+    def _project_self(self, x: Tensor) -> Sequence[Tensor]:
+        weight = self.in_proj_weight
+        if weight is None:
             raise ValueError(f"memory is None, but memory_dim is {self.memory_dim}. Pass memory.")
-        joint = _project("x", x, self.in_proj_weight, self.in_proj_bias)
-        return joint.split_with_sizes([self.dim, self.kv_dim, self.kv_dim], 2)
+        return self._split(_project("x", x, weight, self.in_proj_bias), 2)
 
-    def _project_cross(self, x: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
-        sizes, joint, bias = (
-            [self.dim, self.kv_dim, self.kv_dim],
-            self.in_proj_weight,
-            self.in_proj_bias,
-        )
-        apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = apart if joint is None else joint.split_with_sizes(sizes)
-        biases = (None,) * 3 if bias is None else bias.split_with_sizes(sizes)
-        return tuple(map(_project, ("x", "memory", "memory"), (x, memory, memory), weights, biases))
+    def _project_cross(self, x: Tensor, memory: Tensor) -> Sequence[Tensor]:
+        joint, bias = self.in_proj_weight, self.in_proj_bias
+        weights: Sequence[Any]
+        if joint is None:
+            weights = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        else:
+            weights = self._split(joint, 0)
+        biases = (None,) * 3 if bias is None else self._split(bias, 0)
+        return list(map(_project, ("x", "memory", "memory"), (x, memory, memory), weights, biases))
+
+    def _split(self, joint: Tensor, axis: int) -> Sequence[Tensor]:
+        """The parts for `q`, `k` and `v`."""
+        return joint.split_with_sizes([self.dim, self.kv_dim, self.kv_dim], axis)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.heads}, kv_heads={self.kv_heads}, dropout={self.dropout}"

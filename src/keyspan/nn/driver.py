@@ -90,6 +90,11 @@ def _start(cache: KVCache, history: History, length: int) -> int:
             f"cache holds {cache.length} tokens, but none of this module. "
             "Give each model a KVCache of its own, from its first token on."
         )
+    if history.length is not None and history.length != cache.length:
+        raise ValueError(
+            f"cache holds {history.length} tokens of this module but {cache.length} of another. "
+            "Call each module once a step. After a step broke off, cache.crop(cache.length)."
+        )
     return history.length or 0
 
 
@@ -130,7 +135,7 @@ def _run(
     memory: Tensor | None,
     history: History | None,
 ) -> Tensor:
-    window = history and Window(history.own, call.start, history.length or 0, grows=True)
+    window = Window(history.own, call.start, history.length or 0, grows=True) if history else None
     positions = None if call.positions is None else tokens.gather(call.positions)
     route, x = Route(mask, tokens, tokens, window, positions), tokens.gather(call.x)
     if memory is None or not call.reads_memory:

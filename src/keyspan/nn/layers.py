@@ -61,9 +61,9 @@ class Layer(nn.Module):
         self.activation = _read_activation(activation)
 
     @classmethod
-    def _from_torch(cls, module: Any, copies: Copies, **options: bool) -> Self:
+    def _from_torch(cls, module: Any, copies: Copies, **options: Any) -> Self:
         with torch.device("meta"):  # every part is replaced
-            new = cls(1, 1, 1, norm_first=module.norm_first, **options)  # type: ignore[call-arg]
+            new = cls(1, 1, 1, norm_first=module.norm_first, **options)
         for name, part in list(new.named_children()):
             attends = isinstance(part, MultiheadAttention)
             convert = MultiheadAttention._from_torch if attends else copy_part

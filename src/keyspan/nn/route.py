@@ -1,13 +1,12 @@
 """How gathered queries reach their keys."""
 
 import copy
-import math
 
 import torch
 from torch import Tensor
 
 from keyspan.functional.attention import attention
-from keyspan.mask import Mask
+from keyspan.mask import Mask, spans_of
 from keyspan.nn.history import Window
 from keyspan.nn.tokens import Tokens, gathered_mask
 
@@ -42,7 +41,8 @@ class Route:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, module: object) -> Tensor:
         """Attention from and to gathered tokens, all as `(batch, length, heads, dim)`."""
         if self.end_to_end:
-            return self._attend(*(x.flatten(0, 1)[None] for x in (q, k, v)), dropout).view_as(q)
+            joined, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+            return self._attend(joined, k, v, dropout).view_as(q)
         if self.window is None:
             k, v = self.keys.scatter(k), self.keys.scatter(v)
         else:
@@ -55,8 +55,8 @@ class Route:
 
 
 def _cheap_to_gather(mask: Mask) -> bool:
-    """Whether rows have one span, of 12 bytes: `to_spans` pads every row to the longest.
+    """Whether rows have one span each: `to_spans` pads every row to the longest.
 
     A compiled graph cannot tell, and needs the shape of a mask before it runs.
     """
-    return not torch.compiler.is_compiling() and mask.nbytes < 12 * math.prod(mask.shape[:3]) + 64
+    return not torch.compiler.is_compiling() and spans_of(mask).single

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from keyspan.builders import valid_lengths
 from keyspan.mask import Mask
+from keyspan.packing import dynamic_size, untraced
 
 
 class Tokens:
@@ -15,8 +16,8 @@ class Tokens:
 
     def __init__(self, like: Tensor, flags: Tensor | None = None) -> None:
         self.batch, self.length = like.shape[:2]
-        self.flags = None if flags is None or all_set(flags) else flags.expand(like.shape[:2])
-        self.index = None if self.flags is None else _places(self.flags).to(like.device)
+        self.flags = None if flags is None or _all_set(flags) else flags.expand(like.shape[:2])
+        self.index = None if self.flags is None else _token_places(self.flags).to(like.device)
 
     def gather(self, x: Tensor) -> Tensor:
         """`(batch, length, ...)` to `(1, tokens, ...)`."""
@@ -26,15 +27,16 @@ class Tokens:
         """Undo `gather`, with zeros in the other slots."""
         if self.index is None:
             return x
-        slots = x.new_zeros(self.batch * self.length, *x.shape[2:])
-        return slots.index_copy_(0, self.index, x[0]).unflatten(0, (self.batch, self.length))
+        slots = x.new_zeros(self.batch, self.length, *x.shape[2:])
+        self.put(slots, x)
+        return slots
 
     def put(self, slots: Tensor, x: Tensor) -> None:
         """Undo `gather` into `slots`, and leave the others as they are."""
         if self.index is None:
             slots.copy_(x)
         else:
-            slots[self.index // self.length, self.index % self.length] = x[0]
+            slots[self.index // self.length, self.index % self.length] = x.squeeze(0)
 
     def all_flags(self) -> Tensor:
         if self.flags is None:
@@ -42,11 +44,13 @@ class Tokens:
         return self.flags
 
 
-def _places(flags: Tensor) -> Tensor:
-    return flags.flatten().nonzero()[:, 0]
+@untraced(lambda flags: flags.new_empty(dynamic_size(), dtype=torch.int64))
+def _token_places(flags: Tensor) -> Tensor:
+    """As an operator, since `nonzero` breaks a compiled graph."""
+    return flags.flatten().nonzero().flatten()
 
 
-def all_set(flags: Tensor) -> bool:
+def _all_set(flags: Tensor) -> bool:
     """Whether all flags are known to be set. A compiled graph has to serve any flags."""
     return not torch.compiler.is_compiling() and bool(flags.all())
 
@@ -63,7 +67,7 @@ def seen(mask: Mask) -> Tensor:
 
 def real_tokens(mask: Mask | None) -> Tensor | None:
     """The queries of a self-attention mask that see or are seen. `None` is all of them."""
-    if mask is None or all_set(rows := seeing(mask)):
+    if mask is None or _all_set(rows := seeing(mask)):
         return None
     return rows | seen(mask)[:, mask.shape[3] - mask.shape[2] :]
 
@@ -80,7 +84,7 @@ def gathered_mask(mask: Mask, queries: Tokens, keys: Tokens) -> Mask:
     """`mask` between `queries` and `keys`, each laid end to end as one sequence."""
     keys_before = torch.nn.functional.pad(keys.all_flags().flatten().cumsum(0), (1, 0))
     origins = torch.arange(keys.batch, device="cpu").view(-1, 1, 1, 1) * keys.length
-    rows = _places(queries.all_flags())
+    rows = _token_places(queries.all_flags())
     starts, ends = (
         keys_before.take((bounds + origins).transpose(0, 1).flatten(1, 2).index_select(1, rows))
         for bounds in mask.to_spans()
