@@ -81,7 +81,13 @@ SETTINGS = {
     "dots3_note_text": {"num_key_value_heads": 4, "per_layer_config": None},
     "dory": {"num_hidden_layers": 6, "layer_types": None},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
-    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4},
+    "esm": {
+        "vocab_size": VOCABULARY,
+        "pad_token_id": 1,
+        "position_embedding_type": "rotary",
+        "token_dropout": True,
+        "mask_token_id": 4,
+    },
     "esmc": {"num_key_value_heads": 4, "vocab_size": VOCABULARY},
     "gemma3n_text": _SHARED
     | {

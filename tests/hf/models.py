@@ -1,0 +1,50 @@
+"""Tiny random models, and the rows that the tests give them."""
+
+import copy
+import functools
+
+import torch
+
+import keyspan.hf
+from tools.hf_sweep import tiny
+from tools.hf_sweep.checks import tokens
+
+_KINDS = {"t5": "seq2seq", "bart": "seq2seq", "bert": "masked", "modernbert": "masked"}
+
+TOKENS = tokens(1, 12)
+POSITIONS = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5, 6]])
+NUMBERS = torch.tensor([[1] * 5 + [2] * 7])
+MARKERS = {
+    "position_ids": POSITIONS,
+    "attention_mask": NUMBERS,
+    "cu_seq_lens_q": torch.tensor([0, 5, 12], dtype=torch.int32),
+    "seq_idx": NUMBERS - 1,
+}
+
+
+@functools.cache
+def _built(name):
+    with torch.random.fork_rng():
+        return tiny.build(_KINDS.get(name, "causal"), name)
+
+
+def eager(name):
+    return copy.deepcopy(_built(name))
+
+
+def switched(name):
+    return keyspan.hf.enable(eager(name))
+
+
+def pair(name):
+    return switched(name), eager(name)
+
+
+def apart(model, row=TOKENS, lengths=(5, 7)):
+    """The logits of a row's documents, each run alone."""
+    documents = row.split(list(lengths), 1)
+    return torch.cat([model(**tiny.inputs(model, document)).logits for document in documents], 1)
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,188 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import keyspan.hf
+from keyspan.hf.documents import read_documents
+from tests.hf.models import (
+    MARKERS,
+    NUMBERS,
+    POSITIONS,
+    TOKENS,
+    apart,
+    assert_close,
+    eager,
+    pair,
+    switched,
+)
+from tools.hf_sweep import checks, tiny
+
+
+def ids(length, batch=1, **markers):
+    names = ("mask", "positions", "cu", "seq_idx")
+    given = [torch.tensor(markers[name]) if name in markers else None for name in names]
+    documents = read_documents((batch, length), *given, None)
+    return documents.ids.tolist() if documents.packed else None
+
+
+@pytest.mark.parametrize(
+    ("markers", "expected"),
+    [
+        ({"positions": [[0, 1, 0, 0, 1]]}, [[1, 1, 2, 3, 3]]),
+        ({"positions": [[5, 6, 2, 3, 4]]}, [[1, 1, 2, 2, 2]]),
+        ({"positions": [[0, 1, 7, 8, 20]]}, None),
+        ({"positions": [[0, 0, 1, 0, 2]], "mask": [[0, 1, 1, 0, 1]]}, None),
+        ({"positions": [[0, 1, 9, 0, 1]], "mask": [[1, 1, 0, 1, 1]]}, [[1, 1, 0, 2, 2]]),
+        ({"mask": [[3, 3, 1, 1, 0]]}, [[1, 1, 2, 2, 0]]),
+        ({"mask": [[1.0, 0.0, 1.0, 2.0, 2.0]]}, [[1, 0, 1, 2, 2]]),
+        ({"mask": [[1, 1, 1, 2, 2]], "positions": [[0, 0, 1, 2, 3]]}, [[1, 2, 2, 3, 3]]),
+        ({"cu": [0, 2, 2, 5]}, [[1, 1, 2, 2, 2]]),
+        ({"cu": [0, 1, 3], "mask": [[0, 1, 1, 1, 0]]}, [[0, 1, 2, 2, 0]]),
+        ({"cu": [0, 5, 7, 10], "batch": 2}, [[1] * 5, [1, 1, 2, 2, 2]]),
+        ({"positions": [[[0, 1, 1, 1, 3]], [[0, 1, 1, 2, 3]], [[0, 1, 2, 1, 3]]]}, None),
+        ({"positions": [[[0, 1, 2, 0, 1]]] * 3}, [[1, 1, 1, 2, 2]]),
+    ],
+)
+def test_where_documents_start(markers, expected):
+    assert ids(5, **markers) == expected
+
+
+@pytest.mark.parametrize(
+    ("markers", "message"),
+    [
+        ({"mask": [[1, 2, 1, 2, 2]]}, "in separate places"),
+        ({"mask": [[1, 1, 2, 2, 1]]}, "in separate places"),
+        ({"cu": [0, 2, 4]}, "cu_seq_lens_q ends at 4"),
+        ({"seq_idx": [[0, 1]]}, "seq_idx is"),
+    ],
+)
+def test_markers_that_could_be_misread(markers, message):
+    with pytest.raises(ValueError, match=message):
+        ids(5, **markers)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama4_text", "gemma2", "modernbert", "bert"])
+def test_random_rows_equal_their_documents_alone(name):
+    model, reference = pair(name)
+    random = np.random.default_rng(0)
+    for _ in range(3):
+        numbers = np.sort(random.integers(1, 5, (2, 20)))
+        numbers[0, : random.integers(5)] = numbers[1, 20 - random.integers(5) :] = 0
+        numbers, rows = torch.from_numpy(numbers), checks.tokens(2, 20)
+        logits = model(rows, attention_mask=numbers).logits
+        for row, own, ours in zip(rows, numbers, logits, strict=True):
+            lengths = own[own > 0].unique(return_counts=True)[1].tolist()
+            assert_close(ours[own > 0], apart(reference, row[own > 0][None], lengths)[0])
+
+
+@pytest.mark.parametrize("marker", MARKERS)
+def test_one_document_changes_no_bit_of_another(marker):
+    model, changed = switched("gpt2"), TOKENS.clone()
+    changed[0, :5] += 1
+    a, b = (model(row, **{marker: MARKERS[marker]}).logits for row in (TOKENS, changed))
+    assert torch.equal(a[:, 5:], b[:, 5:])
+    assert_close(a, apart(eager("gpt2")))
+
+
+def test_positional_arguments_and_embeddings():
+    model, reference = pair("llama")
+    assert_close(model(TOKENS, NUMBERS, None).logits, apart(reference))
+    embeddings = model.get_input_embeddings()(TOKENS)
+    assert_close(model(inputs_embeds=embeddings, position_ids=POSITIONS).logits, apart(reference))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])
+def test_a_gap_in_the_positions_is_no_boundary(name):
+    model, reference = pair(name)
+    inputs = {"input_ids": TOKENS, "position_ids": 2 * torch.arange(12)[None], "use_cache": False}
+    expected = reference(**inputs, attention_mask=torch.ones_like(TOKENS)).logits
+    assert_close(model(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["persimmon", "t5"])
+def test_checkpointed_layers_recompute_with_their_own_documents(name, reentrant):
+    settings = {"dropout_rate": 0.0} if name == "t5" else {}
+    kind = "seq2seq" if name == "t5" else "causal"
+    model, reference = (tiny.build(kind, name, **settings).train() for _ in range(2))
+    keyspan.hf.enable(model).gradient_checkpointing_enable({"use_reentrant": reentrant})
+    numbers = [NUMBERS, 3 - NUMBERS.flip(1)]
+    ours = [model(**tiny.inputs(model, TOKENS, attention_mask=n)).logits for n in numbers]
+    theirs = [apart(reference), apart(reference, lengths=(7, 5))]
+    checks.assert_same(
+        name,
+        checks.with_gradients(model, torch.cat(ours)),
+        checks.with_gradients(reference, torch.cat(theirs)),
+    )
+
+
+def test_an_encoder_decoder_pairs_documents_by_number():
+    model, reference = pair("t5")
+    targets = checks.tokens(1, 7)
+    numbers = torch.tensor([[2, 2, 2, 1, 1, 1, 1]])
+    logits = model(TOKENS, NUMBERS, targets, numbers).logits
+    assert_close(logits[:, :3], reference(TOKENS[:, 5:], decoder_input_ids=targets[:, :3]).logits)
+    assert_close(logits[:, 3:], reference(TOKENS[:, :5], decoder_input_ids=targets[:, 3:]).logits)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"attention_mask": NUMBERS, "decoder_input_ids": TOKENS},
+        {"decoder_attention_mask": NUMBERS, "decoder_input_ids": TOKENS},
+        {"attention_mask": NUMBERS, "decoder_attention_mask": NUMBERS, "labels": TOKENS},
+        {"cu_seq_lens_q": MARKERS["cu_seq_lens_q"], "decoder_input_ids": TOKENS},
+        {"position_ids": POSITIONS, "decoder_input_ids": TOKENS},
+    ],
+)
+def test_an_encoder_decoder_that_cannot_pair_them_refuses(inputs):
+    with pytest.raises(ValueError, match="does not pair its documents"):
+        switched("t5")(TOKENS, **inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("marker", MARKERS)
+def test_a_convolution_refuses_packing_even_while_its_weights_are_zero(marker, dtype):
+    model = eager("lfm2").to(dtype)
+    model.model.layers[1].conv.conv.weight.data.zero_()
+    with pytest.raises(ValueError, match="a convolution"):
+        keyspan.hf.enable(model)(TOKENS, **{marker: MARKERS[marker]})
+
+
+def test_layers_that_count_along_the_row_refuse_long_packed_rows():
+    model = keyspan.hf.enable(tiny.build("causal", "llama4_text", floor_scale=20))
+    assert_close(model(TOKENS, position_ids=POSITIONS).logits, apart(model))
+    with pytest.raises(ValueError, match="floor_scale"):
+        model(TOKENS.repeat(1, 2), position_ids=POSITIONS.repeat(1, 2))
+
+
+def test_a_model_that_packs_for_the_model_inside_it():
+    class Packer(transformers.PreTrainedModel):
+        def __init__(self, inner):
+            super().__init__(inner.config)
+            self.inner = inner
+
+        def forward(self, input_ids):
+            positions = torch.arange(input_ids.shape[1]).repeat(1, len(input_ids))
+            return self.inner(input_ids.view(1, -1), position_ids=positions)
+
+    packer = keyspan.hf.enable(Packer(eager("llama")))
+    assert_close(packer(TOKENS.view(2, 6)).logits, apart(eager("llama"), lengths=(6, 6)))
+
+
+@pytest.mark.parametrize("flash_arguments", [False, True])
+def test_trainer_with_a_flattening_collator(flash_arguments, tmp_path):
+    data = [{"input_ids": row.tolist()} for row in checks.tokens(1, 24)[0].split([5, 9, 3, 7])]
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash_arguments)
+    model, reference = pair("llama")
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, per_device_train_batch_size=4, optim="sgd", learning_rate=1.0,
+        max_grad_norm=0, use_cpu=True, save_strategy="no", disable_tqdm=True,
+    )  # fmt: skip
+    transformers.Trainer(model, arguments, collator, data).train()
+    for sample in data:
+        row = torch.tensor([sample["input_ids"]])
+        reference(row, labels=row, num_items_in_batch=20).loss.backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(ours, theirs - theirs.grad)

@@ -1,0 +1,58 @@
+"""The quick part of the sweep: an architecture for each way in which one can differ."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from keyspan.hf import attention
+from tools.hf_sweep import checks, tiny
+from tools.hf_sweep.checks import MATCHES, REFUSED, UNPACKED, UNPADDED
+
+CASES = [
+    *[
+        ("causal", name, {}, MATCHES)
+        for name in "llama gpt2 mistral gemma2 gpt_oss llama4_text persimmon opt roberta".split()
+    ],
+    ("causal", "doge", {}, MATCHES),  # computes with its mask
+    ("causal", "falcon", {"alibi": True}, MATCHES),
+    ("causal", "gemma4_text", {}, MATCHES),  # slices its mask
+    ("causal", "moshi", {}, MATCHES),  # `generate` makes another mask than `forward`
+    ("causal", "deepseek_v3", {}, MATCHES),  # values have their own width
+    ("causal", "lfm2", {}, UNPACKED),
+    ("causal", "deepseek_v32", {}, UNPACKED),
+    ("causal", "kolibri1_1", {}, UNPADDED),
+    ("causal", "blt", {}, UNPADDED),
+    ("causal", "xglm", {}, REFUSED),
+    ("masked", "modernbert", {}, MATCHES),
+    ("masked", "distilbert", {}, MATCHES),
+    ("masked", "esm", {"token_dropout": False}, MATCHES),
+    ("masked", "esm", {}, UNPACKED),
+    ("masked", "mpnet", {}, REFUSED),
+    ("seq2seq", "t5", {}, MATCHES),
+    ("seq2seq", "t5gemma2", {}, MATCHES),
+    ("seq2seq", "bart", {}, UNPACKED),
+    ("seq2seq", "longt5", {}, UNPACKED),  # does not pass its markers on
+]
+
+
+@pytest.mark.parametrize(("kind", "name", "settings", "verdict"), CASES, ids=str)
+def test_architecture(kind, name, settings, verdict, monkeypatch):
+    monkeypatch.setattr(attention, "_TINY", 0)  # so that generation reaches the kernels
+    assert checks.judge(kind, tiny.build(kind, name, **settings)).verdict == verdict
+
+
+def test_the_sweep_notices_a_leak(monkeypatch):
+    eager = tiny.build("causal", "lfm2")
+    monkeypatch.setattr("keyspan.hf.arguments.check_packing", lambda *_: None)
+    with pytest.raises(AssertionError, match="packed by"):
+        checks.judge("causal", eager)
+
+
+def test_the_command():
+    command = [sys.executable, "-m", "tools.hf_sweep", "gpt2", "bloom"]
+    root = Path(__file__).parents[2]
+    output = subprocess.run(command, cwd=root, check=True, capture_output=True, text=True).stdout
+    assert "| matches |  | gpt2 |" in output
+    assert "| refused | it has its own attention, or none | bloom |" in output

@@ -1,0 +1,201 @@
+import copy
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import keyspan.hf
+from tests.hf.models import NUMBERS, POSITIONS, TOKENS, apart, assert_close, eager, pair, switched
+from tools.hf_sweep import tiny
+
+
+def snapshot(model):
+    return [
+        (
+            sorted(vars(module)),
+            module.training,
+            len(module._forward_pre_hooks) + len(module._forward_hooks),
+            getattr(vars(module).get("config"), "_attn_implementation", None),
+        )
+        for module in model.modules()
+    ]
+
+
+def assert_keeps_documents_apart(model, name="llama"):
+    assert_close(model(TOKENS, position_ids=POSITIONS).logits, apart(eager(name)))
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "gemma3"])
+def test_disable_undoes_enable(name):
+    model = eager(name).train()
+    before, rng = snapshot(model), torch.get_rng_state()
+    assert keyspan.hf.enable(keyspan.hf.enable(model)) is model
+    assert {row[3] for row in snapshot(model)} == {"keyspan", None}
+    assert torch.equal(torch.get_rng_state(), rng)
+    assert keyspan.hf.disable(model) is model
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("bloom", "it has its own attention"),
+        ("mamba", "it has its own attention, or none"),
+        ("got_ocr2", "its GotOcr2VisionEncoder has its own attention"),
+        ("inkling2_text", "a sink for each token"),
+    ],
+)
+def test_a_refused_model_is_left_as_it_was(name, reason):
+    model = eager(name).train()
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=reason):
+        keyspan.hf.enable(model)
+    assert snapshot(model) == before
+    keyspan.hf.register()
+    loaded = tiny.from_config("causal", model.config, "keyspan")
+    for _ in range(2):
+        with pytest.raises(ValueError, match=reason):
+            loaded(TOKENS)
+
+
+def test_a_model_whose_eager_attention_does_something_else_is_refused(monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    usual = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_llama, "eager_attention_forward", lambda m, q, *a, **k: usual(m, 3 * q, *a, **k)
+    )
+    with pytest.raises(ValueError, match="differs from eager"):
+        switched("llama")
+
+
+@pytest.mark.parametrize("thing", ["gpt2", torch.nn.Linear(2, 2)])
+@pytest.mark.parametrize("switch", [keyspan.hf.enable, keyspan.hf.disable])
+def test_only_models_are_taken(switch, thing):
+    with pytest.raises(TypeError, match="Pass a transformers PreTrainedModel"):
+        switch(thing)
+
+
+def test_a_wrapper_is_switched_through():
+    wrapper = keyspan.hf.enable(torch.nn.ModuleDict({"inner": eager("llama")}))
+    assert_keeps_documents_apart(wrapper["inner"])
+
+
+def test_loading_with_keyspan_and_saving(tmp_path):
+    switched("persimmon").save_pretrained(tmp_path)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert load(tmp_path).config._attn_implementation == "sdpa"
+    model = load(tmp_path, attn_implementation="keyspan")
+    assert_keeps_documents_apart(model, "persimmon")
+    assert keyspan.hf.disable(model).config._attn_implementation == "sdpa"
+
+
+def test_a_model_on_meta_is_checked_at_its_first_call():
+    model = eager("lfm2")
+    with torch.device("meta"):
+        empty = keyspan.hf.enable(tiny.from_config("causal", model.config, "eager"))
+    empty.to_empty(device="cpu").load_state_dict(model.state_dict())
+    for ours, theirs in zip(empty.buffers(), model.buffers(), strict=True):
+        ours.copy_(theirs)
+    with pytest.raises(ValueError, match="a convolution"):
+        empty(TOKENS, position_ids=POSITIONS)
+    assert_close(empty(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_copy_is_independent():
+    model = switched("llama")
+    twin = copy.deepcopy(model)
+    keyspan.hf.disable(model)
+    assert_keeps_documents_apart(twin)
+    assert snapshot(keyspan.hf.disable(twin)) == snapshot(eager("llama"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma3"])
+def test_a_pickle_works_in_a_new_process(name, tmp_path):
+    with torch.no_grad():
+        saved = switched(name), TOKENS, NUMBERS, apart(eager(name))
+    (tmp_path / "saved").write_bytes(pickle.dumps(saved))
+    script = """
+import pickle, sys, torch
+model, tokens, numbers, expected = pickle.load(open(sys.argv[1], "rb"))
+torch.testing.assert_close(model(tokens, attention_mask=numbers).logits, expected, rtol=0, atol=1e-4)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "saved"], check=True)
+
+
+def test_a_model_that_shares_the_config_is_right_or_refuses():
+    model = eager("llama")
+    other = copy.deepcopy(model, {id(model.config): model.config})
+    keyspan.hf.enable(model)
+    with pytest.raises(ValueError, match="hooks did not run"):
+        other(TOKENS, position_ids=POSITIONS)
+    assert_close(other(TOKENS).logits, eager("llama")(TOKENS).logits)
+    assert_keeps_documents_apart(keyspan.hf.enable(other))
+
+
+def test_set_attn_implementation_is_checked_too():
+    keyspan.hf.register()
+    model = eager("lfm2")
+    model.set_attn_implementation("keyspan")
+    with pytest.raises(ValueError, match="a convolution"):
+        model(TOKENS, attention_mask=NUMBERS)
+
+
+def test_forward_called_directly():
+    model, reference = pair("bert")
+    keep = (NUMBERS == 1).long()
+    assert_close(model.bert.forward(TOKENS, keep)[0], reference.bert(TOKENS, keep)[0])
+    with pytest.raises(ValueError, match=r"rather than model.forward"):
+        model.bert.forward(TOKENS, NUMBERS)
+    assert_close(model.forward(TOKENS, NUMBERS).logits, apart(reference))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_an_interrupted_call_leaves_nothing_behind(error):
+    def interrupt(*_):
+        raise error
+
+    model, reference = pair("llama")
+    with model.model.norm.register_forward_hook(interrupt), pytest.raises(error):
+        model(TOKENS, position_ids=POSITIONS)
+    assert_close(model.model(TOKENS)[0], reference.model(TOKENS)[0])
+
+
+def test_threads_do_not_see_each_others_documents():
+    keyspan.hf.register()
+    reference = eager("llama")
+    model = tiny.from_config("causal", reference.config, "keyspan").eval()
+    model.load_state_dict(reference.state_dict())
+    cuts = list(range(1, 12)) * 2
+
+    def run(cut):
+        return model(TOKENS, attention_mask=1 + (torch.arange(12)[None] >= cut)).logits
+
+    with ThreadPoolExecutor(4) as pool:
+        for cut, logits in zip(cuts, pool.map(run, cuts), strict=True):
+            assert_close(logits, apart(reference, lengths=(cut, 12 - cut)))
+
+
+def test_torch_compile():
+    torch.compiler.reset()
+    model, reference = pair("llama")
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(model, backend=count)
+    for cut in (5, 3, 8):
+        compiled_so_far = len(graphs)
+        logits = compiled(TOKENS, attention_mask=1 + (torch.arange(12)[None] >= cut)).logits
+        assert_close(logits, apart(reference, lengths=(cut, 12 - cut)))
+    assert len(graphs) == compiled_so_far
+    assert any("keyspan.attention" in graph.code for graph in graphs)
+    logits.sum().backward()
+    assert_close(compiled(TOKENS, position_ids=POSITIONS).logits, apart(reference))
+    assert_close(compiled(TOKENS).logits, reference(TOKENS).logits)
