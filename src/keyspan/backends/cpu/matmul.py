@@ -115,10 +115,10 @@ def _strip(height: int, width: int, marked: bool = False) -> Any:
     return multiply
 
 
-_WIDEST = 4 if REGISTERS == 32 else 2
+_WIDEST = 4 if REGISTERS == 32 else 3
 _strip1, _strip2 = _strip(8, 1), _strip(8 if REGISTERS == 32 else 6, 2)
 _strip3, _strip4, _one_row = _strip(4, 3), _strip(4, 4), _strip(1, 4)
-_marked = _strip(4, 1, marked=True)
+_low2, _marked = _strip(4, 2), _strip(4, 1, marked=True)
 
 
 @shared(MATRIX, MATRIX, MATRIX, i64, i64, i64, i64, types.boolean, i64)
@@ -136,7 +136,7 @@ def matmul(
     """`c = keep * c + a @ b`, where `a` is `rows` by `depth`. Columns are rounded up to vectors."""
     vectors = (columns + LANES - 1) // LANES
     while vectors > 0:
-        width = 1 if marked else min(3 if vectors in (5, 6) else vectors, _WIDEST)
+        width = 1 if marked else _WIDEST - 1 if vectors == _WIDEST + 1 else min(vectors, _WIDEST)
         if marked:
             _marked(c, a, b, rows, depth, keep, wishes)
         elif rows <= 2 and vectors >= 4:
@@ -144,6 +144,8 @@ def matmul(
             _one_row(c, a, b, rows, depth, keep, wishes)
         elif width == 1:
             _strip1(c, a, b, rows, depth, keep, wishes)
+        elif width == 2 and rows <= 4:
+            _low2(c, a, b, rows, depth, keep, wishes)
         elif width == 2:
             _strip2(c, a, b, rows, depth, keep, wishes)
         elif width == 3:

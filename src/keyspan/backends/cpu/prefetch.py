@@ -8,10 +8,12 @@ from llvmlite import ir
 from numba import types
 
 from keyspan.backends.cpu.codegen import I8, I32, I64, Builder, Value, call, primitive, shared
+from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.simd import emit_load, emit_store, i64, read_int, write_int
 from keyspan.jit import inner
 
-_CACHE_LINE, _WISH, _MOST, _BURST = 64, 24, 160, 24
+_CACHE_LINE, _WISH, _MOST = 64, 24, 160
+_BURST = max(LANES**2 // 32, 1)  # half the cache lines in a square of vectors
 WISHES_BYTES = 4096
 
 
@@ -67,7 +69,7 @@ def emit_grant(b: Builder, wishes: Value, lines: Value) -> tuple[Value, Value]:
 
 @primitive(types.void(i64))
 def grant_some(b: Builder, wishes: Value) -> None:
-    """Fetch as many lines as a processor takes at once. It drops those of a longer burst."""
+    """Fetch a few lines. A processor drops those of a long burst."""
     address, step = emit_grant(b, wishes, I64(_BURST))
     for line in range(_BURST):
         emit_prefetch(b, b.add(address, b.mul(step, I64(line))))
