@@ -139,11 +139,8 @@ class MultiheadAttention(nn.Module):
 
     def _project_cross(self, x: Tensor, memory: Tensor) -> Sequence[Tensor]:
         joint, bias = self.in_proj_weight, self.in_proj_bias
-        weights: Sequence[Any]
-        if joint is None:
-            weights = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        else:
-            weights = self._split(joint, 0)
+        apart: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        weights = apart if joint is None else self._split(joint, 0)
         biases = (None,) * 3 if bias is None else self._split(bias, 0)
         return list(map(_project, ("x", "memory", "memory"), (x, memory, memory), weights, biases))
 
