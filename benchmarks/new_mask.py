@@ -36,7 +36,7 @@ def decoding_step(label, keep):
 
 def main():
     ratios = [
-        overhead(f"{shape} {case.kind}", case.mask, draw(shape), 2**13 // shape[2] + 6)
+        overhead(f"{shape} {case.kind}", case.mask, draw(shape), 2**22 // shape[2] ** 2 + 10)
         for shape, case in grid()
     ]
     print(

@@ -141,6 +141,17 @@ def test_a_map_that_damages_the_spans_is_caught(change):
         attend(pytree.tree_map(change, ks.causal(9)))
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_leaf_is_read_as_it_is_now(inference):
+    masks = ks.causal(5), ks.full(5)
+    with torch.inference_mode(inference):
+        stacked = pytree.tree_map(lambda *leaves: torch.stack(leaves), *masks)
+        first, second = (pytree.tree_map(lambda x, i=i: x[i], stacked) for i in range(2))
+        assert [first.density, second.density, first.density] == [0.6, 1, 0.6]
+        pytree.tree_map(torch.Tensor.copy_, first, masks[1])
+        assert first.density == 1
+
+
 class Sentences(torch.utils.data.Dataset):
     keep = torch.arange(40) % torch.tensor([[50], [2], [3], [1], [7]]) != 0
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import keyspan as ks
 from keyspan import Mask, builders
@@ -120,6 +122,45 @@ def test_values_are_still_checked():
     fast, _ = compiled(lambda lengths: ks.valid_lengths(lengths, 4).to_dense())
     with pytest.raises(ValueError, match="lengths holds 5"):
         fast(torch.tensor([5]))
+
+
+def built_from(x, ids):
+    n = x.shape[2]
+    return attend(x, (ks.documents(ids) | builders.chunked(4, n)) & ks.valid_lengths([7], n))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_built_under_torch_func():
+    x, ids = torch.randn(3, 1, 2, 9, 8), torch.arange(9) // torch.tensor([[2], [3], [5]])
+    gradient = torch.func.grad(lambda x, ids: built_from(x, ids).square().sum())
+    want = torch.stack(
+        [with_gradient(built_from, *pair)[1][0] for pair in zip(x, ids, strict=True)]
+    )
+    torch.testing.assert_close(gradient(x[0], ids[0]), want[0])
+    torch.testing.assert_close(torch.vmap(gradient, (0, None))(x, ids[1])[1], want[1])
+    torch.testing.assert_close(torch.vmap(gradient)(x, ids), want)
+
+
+class BuiltFrom(torch.nn.Module):
+    forward = staticmethod(built_from)
+
+
+TRACERS = {
+    "make_fx": lambda *inputs: make_fx(built_from)(*inputs),
+    "export": lambda *inputs: torch.export.export(BuiltFrom(), inputs).module(),
+}
+
+
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+def test_a_trace_holds_no_values(trace):
+    x, ids = torch.randn(2, 2, 9, 8), torch.randint(3, (2, 9))
+    torch.testing.assert_close(trace(x, torch.zeros_like(ids))(x, ids), built_from(x, ids))
+
+
+def test_built_from_fake_tensors():
+    with FakeTensorMode():
+        out = built_from(torch.randn(2, 2, 9, 8), torch.randint(3, (2, 9)))
+    assert out.shape == (2, 2, 9, 8)
 
 
 def test_inductor():

@@ -2,19 +2,19 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._library.fake_impl import allocate_size
 
-from keyspan.spans import Spans, parse
+from keyspan.spans import Array, Spans, parse
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 # By storage, so that the spans and their plans are found again behind `detach` and the dispatcher.
-_known: weakref.WeakKeyDictionary[Any, tuple[Spans, int]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, tuple[Spans, Hashable]] = weakref.WeakKeyDictionary()
 
 
 def pack(spans: Spans) -> Tensor:
@@ -26,28 +26,39 @@ def pack(spans: Spans) -> Tensor:
     # What torch._dynamo.maybe_mark_dynamic(packed, 0) sets, without the second that it takes to
     # import: the number of spans must not be a reason to recompile.
     packed.__dict__.update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
-    _known[packed.untyped_storage()] = spans, 0
+    _known[packed.untyped_storage()] = spans, (0, 0, (1,), len(spans.packed))  # its `_stamp`
     return packed
 
 
 def unpack(packed: Tensor) -> Spans:
     """The spans that a tensor stands for. One that `pack` did not make is checked, once."""
-    storage, version = packed.untyped_storage(), 0 if packed.is_inference() else packed._version
-    spans, known_version = _known.get(storage, (None, None))
-    if spans is None or known_version != version or packed.shape != spans.packed.shape:
+    storage, stamp = packed.untyped_storage(), _stamp(packed)
+    spans, known = _known.get(storage, (None, None))
+    if spans is None or known != stamp:
         spans = read(packed)
-        _known[storage] = spans, version
+        _known[storage] = spans, stamp
     return spans
+
+
+def _stamp(packed: Tensor) -> Hashable:
+    """What tells a tensor from other views of its storage, and from itself before a write."""
+    # An inference tensor does not count its writes, so its contents must speak.
+    version = _contents(packed).tobytes() if packed.is_inference() else packed._version
+    return version, packed.storage_offset(), packed.stride(), packed.numel()
 
 
 def read(packed: Tensor) -> Spans:
     """A checked copy of the spans in a tensor of unknown origin."""
+    return parse(_contents(packed))
+
+
+def _contents(packed: Tensor) -> Array:
     if packed.dtype != torch.int32 or packed.layout != torch.strided or packed.is_meta:
         raise ValueError(
             f"This mask's data is damaged: it became {packed.dtype} on {packed.device}. "
             "Move a mask with mask.to(device), and cast only floating-point tensors."
         )
-    return parse(packed.numpy(force=True))
+    return packed.numpy(force=True)
 
 
 def dynamic_size(least: int = 0) -> int:
@@ -57,11 +68,21 @@ def dynamic_size(least: int = 0) -> int:
 
 
 def _any_spans(*_: Any) -> Tensor:
-    return torch.empty(dynamic_size(5), dtype=torch.int32, device="cpu")
+    symbolic = torch.library.get_ctx()._shape_env is not None  # else the size is of no interest
+    return torch.empty(dynamic_size(5) if symbolic else 5, dtype=torch.int32, device="cpu")
+
+
+def _is_traced() -> bool:
+    """Whether tensors may be stand-ins, as under `torch.compile`, `torch.func` or `make_fx`."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
 def untraced(fake: Callable[..., Tensor] = _any_spans) -> Callable[[F], F]:
-    """Make a function that reads values one operator to `torch.compile`, and a plain call else.
+    """Make a function that reads values one operator to whatever traces, and a plain call else.
 
     `fake` gives an empty tensor like the result, which by default is packed spans.
     """
@@ -73,7 +94,7 @@ def untraced(fake: Callable[..., Tensor] = _any_spans) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def call(*args: Any) -> Tensor:
-            return operator(*args) if torch.compiler.is_compiling() else function(*args)
+            return operator(*args) if _is_traced() else function(*args)
 
         return cast(F, call)
 

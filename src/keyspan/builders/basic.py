@@ -82,10 +82,8 @@ def window(
 @untraced()
 def _window(offsets: Tensor | None, shape: Sequence[int], left: int, right: int) -> Tensor:
     here = position_array(offsets, shape)
-    starts = None if left == UNLIMITED else np.maximum(here - left, 0)
-    return pack(
-        spans.one_a_row(shape, starts, np.minimum(np.maximum(here + (right + 1), 0), shape[3]))
-    )
+    starts = None if left == UNLIMITED else spans.clipped(here - left, shape[3])
+    return pack(spans.one_a_row(shape, starts, spans.clipped(here + (right + 1), shape[3])))
 
 
 def valid_lengths(
@@ -114,10 +112,10 @@ def valid_lengths(
 
 @untraced()
 def _valid_lengths(lengths: Tensor, shape: Sequence[int], rows: bool) -> Tensor:
-    ends = integer_array("lengths", lengths, 0, shape[3])
+    ends = integer_array("lengths", lengths, 0, shape[3]).astype(np.int32)
     ends = ends[:, None] if ends.ndim == 2 else ends.reshape(-1, 1, 1)
     if rows:
-        ends = ends * (position_array(None, shape) < ends)
+        ends = ends * (position_array(None, shape).astype(np.int32) < ends)
     return pack(spans.one_a_row(shape, None, ends))
 
 

@@ -11,7 +11,7 @@ from keyspan.spans.sources import (
     own_documents,
     pieces,
 )
-from keyspan.spans.store import Array, Shape, Shared, Spans, concatenate, listed, one_a_row
+from keyspan.spans.store import Array, Shape, Shared, Spans, clipped, concatenate, listed, one_a_row
 from keyspan.spans.validation import parse
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Spans",
     "ancestors",
     "between",
+    "clipped",
     "complement",
     "concatenate",
     "equal",

@@ -13,6 +13,7 @@ from keyspan.spans.store import (
     Shared,
     Spans,
     allocate,
+    clear_empty,
     clear_rows,
     copy_runs,
     from_rows,
@@ -24,6 +25,9 @@ from keyspan.spans.store import (
 
 def intersection(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
     """The cells in both, at the cost of the result and of the operand with fewer spans."""
+    for whole, other in (a, b), (b, a):
+        if whole.count == 1 and whole.ends[0] - whole.starts[0] == shape[3]:  # a decoding step
+            return Spans(listed(other).packed.copy())
     if a.single and b.single:
         return _overlap(a, b, shape)
     if isinstance(a, Shared) and isinstance(b, Shared):
@@ -41,9 +45,7 @@ def _overlap(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
     np.maximum(a.starts.reshape(a_rows), b.starts.reshape(b_rows), out=spans.starts.reshape(rows))
     np.minimum(a.ends.reshape(a_rows), b.ends.reshape(b_rows), out=spans.ends.reshape(rows))
     if np.count_nonzero(spans.starts):  # else every empty span is 0:0 already
-        live = spans.starts < spans.ends
-        spans.starts *= live
-        spans.ends *= live
+        clear_empty(spans)
     return spans
 
 

@@ -10,6 +10,7 @@ from keyspan.spans.store import (
     Array,
     Shared,
     Spans,
+    clipped,
     concatenate,
     from_rows,
     one_a_row,
@@ -62,7 +63,7 @@ def take_keys(spans: Spans, index: Array | range) -> Spans:
 def _rank(keys: Array, index: Array | range) -> Array:
     """How many of `index` lie before each key."""
     if isinstance(index, range):
-        return np.clip(-((index.start - keys) // index.step), 0, len(index))
+        return clipped(-((index.start - keys) // index.step), len(index))
     return index.searchsorted(keys)
 
 

@@ -9,7 +9,16 @@ import numpy as np
 from keyspan.limits import check_shape, check_spans
 from keyspan.spans.line import from_line, merged
 from keyspan.spans.selection import expand
-from keyspan.spans.store import PIECE, Array, Spans, allocate, concatenate, from_rows, one_a_row
+from keyspan.spans.store import (
+    PIECE,
+    Array,
+    Spans,
+    allocate,
+    clipped,
+    concatenate,
+    from_rows,
+    one_a_row,
+)
 
 _PIECE_CELLS = 2**20
 
@@ -31,7 +40,7 @@ def between(starts: Array, ends: Array, kv_len: int) -> Spans:
     check_shape(shape)
     check_spans(math.prod(rows) * count)
     if count == 1:
-        return one_a_row(shape, np.maximum(starts[..., 0], 0), np.minimum(ends[..., 0], kv_len))
+        return one_a_row(shape, clipped(starts[..., 0], kv_len), clipped(ends[..., 0], kv_len))
     starts, ends = np.broadcast_arrays(starts, ends)
     parts = pieces(shape, PIECE // max(count, 1))
     return concatenate(shape, (_from_bounds(starts[part], ends[part], kv_len) for part in parts))
@@ -40,7 +49,7 @@ def between(starts: Array, ends: Array, kv_len: int) -> Spans:
 def _from_bounds(starts: Array, ends: Array, kv_len: int) -> Spans:
     rows = starts.shape[:3]
     origins = np.arange(math.prod(rows)).reshape(*rows, 1) * (kv_len + 1)
-    starts, ends = origins + np.maximum(starts, 0), origins + np.minimum(ends, kv_len)
+    starts, ends = origins + clipped(starts, kv_len), origins + clipped(ends, kv_len)
     return merged((*rows, kv_len), starts.ravel(), ends.ravel())
 
 

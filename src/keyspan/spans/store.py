@@ -84,19 +84,18 @@ def allocate(shape: Sequence[int], count: int) -> Spans:
     return spans
 
 
-def one_a_row(shape: Sequence[int], starts: Array | None, ends: Array) -> Spans:
-    """From bounds that broadcast to `shape[:3]` and, where `start < end`, lie among the keys.
+def clipped(bounds: Array, kv_len: int) -> Array:
+    """`bounds` cut to `0..kv_len`, without the microseconds that `np.clip` spends in Python."""
+    return np.minimum(np.maximum(bounds, 0), kv_len)
 
-    With `starts=None` all spans start at 0, and no end is negative.
-    """
+
+def one_a_row(shape: Sequence[int], starts: Array | None, ends: Array) -> Spans:
+    """From bounds that broadcast to `shape[:3]` and lie in `0..kv_len`. No `starts` is all 0."""
     spans = allocate(shape, math.prod(shape[:3]))
-    if starts is None:
-        spans.starts.fill(0)
-        spans.ends.reshape(shape[:3])[...] = ends
-    else:
-        live = starts < ends
-        spans.starts.reshape(shape[:3])[...] = starts * live
-        spans.ends.reshape(shape[:3])[...] = ends * live
+    spans.ends.reshape(shape[:3])[...] = ends
+    spans.starts.reshape(shape[:3])[...] = 0 if starts is None else starts
+    if starts is not None:
+        clear_empty(spans)
     return spans
 
 
@@ -179,6 +178,13 @@ def without_empty(shape: Sequence[int], first: Array, starts: Array, ends: Array
     spans.ends[:] = ends[kept]
     clear_rows(spans, empty)
     return spans
+
+
+def clear_empty(spans: Spans) -> None:
+    """Write each empty span as `0:0`."""
+    empty = spans.starts >= spans.ends
+    if np.count_nonzero(empty):
+        spans.starts[empty] = spans.ends[empty] = 0
 
 
 def clear_rows(spans: Spans, rows: Array) -> None:
