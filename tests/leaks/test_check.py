@@ -98,15 +98,15 @@ def test_nan_in_padding_is_no_obstacle():
     assert check_leaks(lambda x: ks.attention(*[x[:, None]] * 3, mask)[:, 0], x, mask).ok
 
 
-def test_a_model_that_cannot_run_in_float64_is_judged_as_it_is():
+def test_a_model_that_gives_no_second_opinion_is_judged_as_it_is():
     def fn(x):
-        if (x + 0).dtype != torch.float32:
-            raise TypeError("float32 only")
+        if torch.is_inference_mode_enabled():
+            raise TypeError("no inference")
         return peek(x)
 
     report = check_leaks(fn, X, CAUSAL)
     assert len(report.leaks) == 10
-    assert "float32 only" in report.notes[0]
+    assert "no inference" in report.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def test_a_leaky_model_is_caught_and_named(name, form):
     report = check(case, form)
     assert not report.ok
     assert report.patterns == (case.patterns or report.patterns)
+    assert "float64" not in str(report)
 
 
 @pytest.mark.parametrize("form", FORMS)

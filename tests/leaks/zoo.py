@@ -277,6 +277,15 @@ SOUND = {
         ),
         CAUSAL,
     ),
+    "experts after keyspan.nn": Case(
+        lambda: nn.Sequential(
+            ks.nn.DecoderLayer(DIM, 2, 64, cross_attention=False, dropout=0.1), experts(dropout=0.2)
+        ),
+        CAUSAL,
+    ),
+    "experts before an LSTM": Case(
+        lambda: nn.Sequential(experts(dropout=0.2), SOUND["LSTM"].build()), CAUSAL
+    ),
     "a banned logit": Case(
         lambda: after(Apply(lambda x: F.pad(x, (1, 0), value=-math.inf))), CAUSAL
     ),

@@ -85,7 +85,7 @@ def _notes(probe: Probe, search: Search, passes: int) -> list[str]:
     if search.leaks and search.across:
         notes.append("Sequences read each other, so keys were traced in the first leaky one only.")
     if probe.unsteady and (search.leaks or search.across):
-        notes.append(f"Rounding is not ruled out, as fn cannot run in float64: {probe.unsteady}")
+        notes.append(f"Rounding is not ruled out, as the float64 run failed: {probe.unsteady}")
     return notes
 
 

@@ -70,7 +70,7 @@ class Probe:
             runners = [self._steady(drop=False)]
             if runners[0].steady and runners[0].steady.saw_dropout:
                 runners.append(self._steady(drop=True))
-        except Exception as error:  # such as a kernel with no float64: the first opinion stands
+        except Exception as error:  # as where `fn` calls autograd: the first opinion stands
             self.unsteady = f"{type(error).__name__}: {error}".splitlines()[0]
         else:
             self._runners = runners

@@ -8,7 +8,9 @@ class Progress:
         from tqdm import tqdm  # not needed until a check runs
 
         self.passes = 0  # the bar stops counting when users turn it off
-        self._bar = tqdm(desc="Checking for leaks", unit="pass", delay=PATIENCE, leave=False)
+        self._bar = tqdm(
+            desc="Checking for leaks", unit="pass", delay=PATIENCE, mininterval=1, leave=False
+        )
 
     def expect(self, more: int) -> None:
         self._bar.total = self.passes + more

@@ -5,6 +5,7 @@ changes an expert's batch or a maximum that later cancels; in bfloat16 that is a
 leak. And it moves other tokens within an expert's batch, and so changes what dropout does to them.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-HALF = (torch.bfloat16, torch.float16)
+from keyspan.leaks.shadows import NARROW, Shadows, is_plain
+
+_ATTENTION = "aten::scaled_dot_product_attention"
 _DROPOUTS = {
     f"aten::{kind}dropout{suffix}"
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
@@ -27,41 +30,85 @@ class Steady(TorchDispatchMode):
     Dropping keeps the leak of a model whose dropout falls on its mask.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, drop: bool) -> None:
         super().__init__()
-        self.drop = drop
+        self._drop, self._shadows = drop, Shadows()
         self.saw_half = self.saw_dropout = False
 
-    def run(self, fn: Callable[[Tensor], Any], inputs: Tensor) -> Any:
+    def run(self, fn: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+        self._shadows = Shadows()
         # Under inference mode, dropout and attention arrive whole, and not as their parts.
-        with torch.compiler.set_stance("force_eager"), torch.inference_mode(), self:
-            return fn(inputs)
+        with torch.compiler.set_stance("force_eager"), torch.inference_mode():
+            with self:
+                out = fn(inputs)
+            return self._shadows.read(out)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.name() in _DROPOUTS:
-            return self._dropout(*args, in_place=func.name().endswith("_"))
-        if func.namespace != "aten" or func.is_view or torch.Tag.inplace_view in func.tags:
+        kwargs, name = kwargs or {}, func.name()
+        if name in _DROPOUTS and is_plain(args[0]):
+            return self._dropout(*args, in_place=name.endswith("_"))
+        if name == _ATTENTION and len(args) > 4:
+            args = (*args[:4], 0.0, *args[5:])  # its dropout
+        given = _tensors((args, kwargs))
+        self.saw_half |= any(x.dtype in (torch.bfloat16, torch.float16) for x in given)
+        if not _has_exact_form(func, given):
             return func(*args, **kwargs)
-        wide_args, wide_kwargs = pytree.tree_map_only(Tensor, self._widen, (args, kwargs))
-        result = func(*wide_args, **wide_kwargs)
-        for place, argument in enumerate(func._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                own = args[place] if place < len(args) else kwargs[argument.name]
-                wide = wide_args[place] if place < len(args) else wide_kwargs[argument.name]
-                result = own if result is wide else result
-                for target, source in zip(*map(pytree.tree_leaves, (own, wide)), strict=True):
-                    if target is not source:
-                        target.copy_(source)
+        if func._schema.is_mutable:
+            exact, result = self._exact(func, args, kwargs), func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+            exact = [] if _is_view(result, given) else self._exact(func, args, kwargs)
+        for tensor, value in zip(_tensors(result), exact, strict=False):
+            if is_plain(tensor) and tensor.shape == value.shape:
+                self._shadows.write(tensor, value)
         return result
 
-    def _widen(self, tensor: Tensor) -> Tensor:
-        self.saw_half |= tensor.dtype in HALF
-        return tensor.double() if tensor.dtype in (*HALF, torch.float32) else tensor
+    def _exact(self, func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+        """The results in float64, and none where the operator or the device lacks that."""
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self._shadows.read(value)
+            return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+
+        exact = _grouped_mm if func.name() == "aten::_grouped_mm" else func
+        with contextlib.suppress(RuntimeError, TypeError):
+            args, kwargs = pytree.tree_map(widen, (args, kwargs))
+            return _tensors(exact(*args, **kwargs))
+        return []
 
     def _dropout(self, x: Tensor, p: float, train: bool, *, in_place: bool) -> Tensor:
         self.saw_dropout |= train and p > 0
-        x = x if in_place else x.clone()
-        if self.drop and train and p > 0 and x.ndim:
-            x[..., 1::2] = 0
-        return x
+        out, exact = x if in_place else x.clone(), self._shadows.read(x)
+        if self._drop and train and p > 0 and x.ndim:
+            exact[..., 1::2] = 0
+        self._shadows.write(out, exact)
+        return out
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _has_exact_form(func: Any, given: list[Tensor]) -> bool:
+    """Whether `func` may run twice, and has floats to widen."""
+    return (
+        func.namespace == "aten"
+        and "empty" not in func.name()  # what memory held before must not become a shadow
+        and torch.Tag.inplace_view not in func.tags
+        and (torch.Tag.nondeterministic_seeded not in func.tags or func.name() == _ATTENTION)
+        and all(map(is_plain, given))
+        and any(x.dtype in NARROW or x.is_complex() for x in given)
+    )
+
+
+def _is_view(result: Any, given: list[Tensor]) -> bool:
+    return any(torch._C._is_alias_of(out, x) for out in _tensors(result) for x in given)
+
+
+def _grouped_mm(tokens: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
+    """The product with which most experts run. PyTorch has none in float64."""
+    parts = tokens.tensor_split(offs[:-1].tolist())
+    return torch.cat([part @ weight for part, weight in zip(parts, weights, strict=False)])
