@@ -13,13 +13,14 @@ from keyspan.spans import Array, Spans
 try:
     from matplotlib import pyplot
     from matplotlib.axes import Axes
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.patches import Patch
     from matplotlib.ticker import EngFormatter, MaxNLocator
 except ImportError as error:
     raise ImportError("Plots need the plot extra: pip install 'keyspan[plot]'") from error
 
 _SIDE = 256  # the most cells along an edge: fewer than its pixels, so that none is dropped
-_RULED = 48  # the most cells along an edge that get a line and a label each
+RULED = 48  # the most cells along an edge that get a line and a label each
 _COLUMNS = 4
 
 Colour = tuple[int, int, int]
@@ -86,16 +87,25 @@ def mark(ax: Axes, where: Array, colour: Colour, shape: Sequence[int]) -> None:
     paint(ax, (where[..., None] * (*colour, 255)).astype(np.uint8), shape)
 
 
+def number_rows(ax: Axes, numbers: Sequence[int]) -> None:
+    """Write a number to the right of each row."""
+    side = ax.secondary_yaxis("right")
+    side.set_ticks(range(len(numbers)), [str(number) for number in numbers])
+    side.tick_params(length=0, labelsize=min(10, 150 / len(numbers)), labelcolor=_hex(VISIBLE))
+    side.spines[:].set_visible(False)
+
+
 def legend(figure: Any, meanings: dict[str, Colour], shape: Sequence[int]) -> None:
     """Say below the panels what the colours mean, and what is left out."""
-    handles = [
-        Patch(color="#{:02x}{:02x}{:02x}".format(*colour), label=name)
-        for name, colour in meanings.items()
-    ]
+    handles = [Patch(color=_hex(colour), label=name) for name, colour in meanings.items()]
     title = " ".join(notes(shape, *cells_of(shape))) or None
     figure.legend(
         handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, title=title
     )
+
+
+def _hex(colour: Colour) -> str:
+    return "#" + bytes(colour).hex()
 
 
 def _one(ax: Axes, shape: Sequence[int]) -> Axes:
@@ -117,18 +127,19 @@ def _proportions(shape: Sequence[int]) -> float:
 def _shown(names: Names) -> dict[int, str]:
     """The labels that fit, by position."""
     count = len(names or ())
-    step = math.ceil(count / _RULED)
+    step = math.ceil(count / RULED)
     return {i: tick_text(names[i]) for i in range(0, count, step)} if names else {}
 
 
 def _new_axes(count: int, shape: Sequence[int], names: list[Labels]) -> list[Axes]:
     texts = [_shown(side) for labels in names[:count] for side in labels]
     margin = 0.7 + 0.085 * max((len(t) for shown in texts for t in shown.values()), default=0)
-    inches = max(2.2 if max(shape[2:]) <= _RULED else 3.2, 0.17 * max(map(len, texts)))
+    inches = max(2.2 if max(shape[2:]) <= RULED else 3.2, 0.17 * max(map(len, texts)))
     ratio, columns = _proportions(shape), min(count, _COLUMNS)
     rows, width, height = math.ceil(count / columns), inches / max(ratio, 1), inches * min(ratio, 1)
     size = max(columns * (width + margin), 3.2) + 0.5, rows * (height + margin + 0.2) + 0.6
-    figure = pyplot.figure(figsize=size, layout="compressed")
+    layout = ConstrainedLayoutEngine(compress=True, h_pad=0.08, w_pad=0.1)
+    figure = pyplot.figure(figsize=size, layout=layout)
     return [figure.add_subplot(rows, columns, panel + 1) for panel in range(count)]
 
 
@@ -146,7 +157,7 @@ def _dress(ax: Axes, shape: Sequence[int], labels: Labels) -> None:
         else:
             axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             axis.set_major_formatter(EngFormatter(sep="") if size > 9999 else "{x:.0f}")
-    if max(q_len, kv_len) <= _RULED:
+    if max(q_len, kv_len) <= RULED:
         style: dict[str, Any] = {"colors": "white", "linewidths": min(1.5, 16 / max(q_len, kv_len))}
         ax.hlines(np.arange(1, q_len) - 0.5, -0.5, kv_len - 0.5, **style)
         ax.vlines(np.arange(1, kv_len) - 0.5, -0.5, q_len - 0.5, **style)
