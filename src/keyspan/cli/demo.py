@@ -1,0 +1,72 @@
+"""`keyspan demo`: the idea in three pictures, and a race against PyTorch's attention."""
+
+import argparse
+import statistics
+
+import torch
+
+from keyspan.builders import causal, valid_lengths
+from keyspan.cli import training, ways
+from keyspan.cli.terminal import announce_compiling, picture
+
+SUMMARY = "Draw three masks, then train a tiny decoder with keyspan and with PyTorch's SDPA."
+
+STEPS, _EVERY = 40, 5
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(options: argparse.Namespace) -> int:
+    _draw_masks()
+    texts = training.paragraphs()
+    lengths = [len(text) for text in texts]
+    print(
+        f"Training a byte-level decoder ({training.LAYERS} layers, {training.HEADS} heads of "
+        f"{training.DIM // training.HEADS}) on Python's own documentation:\n{len(texts)} "
+        f"paragraphs of {min(lengths)} to {max(lengths)} bytes, {training.BATCH} a batch, on "
+        f"{torch.get_num_threads()} thread(s)."
+    )
+    with announce_compiling():
+        ours = training.Trainer(ways.keyspan, texts)
+    best = min(ways.SDPA, key=lambda name: training.trial(ways.SDPA[name], texts))
+    theirs = training.Trainer(ways.SDPA[best], texts)
+    print(
+        "Two copies take turns, and only their attention differs. keyspan's time includes building\n"
+        f"its mask. SDPA runs with is_causal=True {best}, its faster way here.\n"
+    )
+    _race(ours, theirs, texts)
+    return 0
+
+
+def _draw_masks() -> None:
+    print("Three sentences of 4, 2 and 3 tokens in 5 slots. A row is a query, ■ a key it sees,")
+    print("and the number beside it is its valid length.\n")
+    padding, decoder = valid_lengths([4, 2, 3], 5), causal(5)
+    for title, mask in [
+        ("padding = ks.valid_lengths([4, 2, 3], 5)", padding),
+        ("decoder = ks.causal(5)", decoder),
+        ("padding & decoder", padding & decoder),
+    ]:
+        print(f"{title}\n{picture(mask)}\n")
+
+
+def _race(ours: training.Trainer, theirs: training.Trainer, texts: list[bytes]) -> None:
+    print(f"{'step':>4}{'keyspan loss':>15}{'SDPA loss':>12}")
+    gaps = []
+    for step, batch in enumerate(training.batches(texts, STEPS), 1):
+        # Each goes first in turn, so that neither always finds the batch in the processor's cache.
+        losses = {side: side.step(batch) for side in (ours, theirs)[:: 1 if step % 2 else -1]}
+        gaps.append(abs(losses[ours] - losses[theirs]))
+        if step == 1 or step % _EVERY == 0:
+            bar = "■" * round(5 * losses[ours])
+            print(f"{step:4}{losses[ours]:15.4f}{losses[theirs]:12.4f}   {bar}", flush=True)
+    print(f"The losses differ by at most {max(gaps):.1e}.\n")
+    print(f"{'mean time of':30}{'keyspan':>10}{'SDPA':>10}{'speed-up':>10}")
+    for name, times in [
+        ("attention, forward + backward", (ours.attention_times, theirs.attention_times)),
+        ("a whole training step", (ours.step_times, theirs.step_times)),
+    ]:
+        fast, slow = (1000 * statistics.fmean(each) for each in times)
+        print(f"{name:30}{fast:7.1f} ms{slow:7.1f} ms{slow / fast:9.2f}×")

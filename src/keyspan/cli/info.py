@@ -1,0 +1,64 @@
+"""`keyspan info`: what a bug report needs."""
+
+import argparse
+import platform
+from importlib import metadata
+
+import torch
+
+from keyspan.functional.choice import choose_backend
+from keyspan.pictures.grid import printable
+
+SUMMARY = "Print versions, the back end in use, vector width, threads and the cache's place."
+
+_PACKAGES = ("keyspan", "torch", "numba", "numpy", "triton", "transformers", "matplotlib")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(options: argparse.Namespace) -> int:
+    from numba import config
+    from numba.core.codegen import ll
+
+    from keyspan.backends.cpu.host import LANES
+
+    facts = {name: _version(name) for name in _PACKAGES} | {
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "processor": config.CPU_NAME or ll.get_host_cpu_name(),
+        "back end": _backends(),
+        "vector width": f"{32 * LANES} bits, {LANES} float32s",
+        "threads": str(torch.get_num_threads()),
+        "kernel cache": _cache(),
+    }
+    for name, fact in facts.items():
+        print(f"{name:14}{printable(fact)}")
+    return 0
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _backends() -> str:
+    """The default for float32 on each kind of device here."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = ["cpu", accelerator.type] if accelerator else ["cpu"]
+    samples = [torch.empty(1, 1, 1, 64, dtype=torch.float32, device=device) for device in devices]
+    return ", ".join(f'"{choose_backend(None, x, x)}" for {x.device.type} tensors' for x in samples)
+
+
+def _cache() -> str:
+    """Numba picks a folder for each source folder, so it is asked about one beside the kernels."""
+    from numba.core.caching import FunctionCache
+
+    from keyspan.backends.cpu.threads import team_size
+
+    try:
+        return FunctionCache(team_size).cache_path
+    except RuntimeError:
+        return "none is writable, so each process compiles: set NUMBA_CACHE_DIR"
