@@ -85,6 +85,31 @@ def test_one_document_changes_no_bit_of_another(marker):
     assert_close(a, apart(eager("gpt2")))
 
 
+def test_default_positions_are_restarted_and_others_kept():
+    model, reference = pair("gpt2")
+    slots = torch.arange(12)[None]
+    assert_close(model(TOKENS, attention_mask=NUMBERS, position_ids=slots).logits, apart(reference))
+    logits = model(TOKENS, attention_mask=NUMBERS, position_ids=slots + 3).logits
+    assert_close(logits[:, 5:], reference(TOKENS[:, 5:], position_ids=slots[:, 5:] + 3).logits)
+
+
+@pytest.mark.parametrize("marker", MARKERS)
+def test_a_subclass_that_passes_its_arguments_on(marker):
+    class Named(transformers.GPT2LMHeadModel):
+        def forward(self, input_ids, **others):
+            return super().forward(input_ids, **others)
+
+    class Unnamed(transformers.GPT2LMHeadModel):
+        def forward(self, *arguments, **others):
+            return super().forward(*arguments, **others)
+
+    for subclass in (Named, Unnamed):
+        model = eager("gpt2")
+        model.__class__ = subclass
+        logits = keyspan.hf.enable(model)(TOKENS, **{marker: MARKERS[marker]}).logits
+        assert_close(logits, apart(eager("gpt2")))
+
+
 def test_positional_arguments_and_embeddings():
     model, reference = pair("llama")
     assert_close(model(TOKENS, NUMBERS, None).logits, apart(reference))

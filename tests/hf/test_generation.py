@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from transformers import StaticCache
 
 from tests.hf.models import MARKERS, NUMBERS, POSITIONS, TOKENS, apart, assert_close, pair
 from tools.hf_sweep import checks
@@ -54,7 +55,7 @@ def test_it_carries_on_by_hand_without_markers(marker):
     model, reference = pair("gpt2")
     cache = model(TOKENS, **{marker: MARKERS[marker]}).cache
     cache.crop(-3)
-    steps = [model(TOKENS[:, [i]], cache=copy.deepcopy(cache)).logits for i in (9,)]
+    steps = [model(TOKENS[:, 9:10], cache=copy.deepcopy(cache)).logits]
     steps.append(model(TOKENS[:, 9:], cache=cache).logits[:, 1:])
     assert_close(torch.cat(steps, 1), apart(reference)[:, 9:])
 
@@ -85,8 +86,6 @@ def test_documents_follow_the_rows_of_a_cache():
 
 @torch.no_grad()
 def test_a_cache_that_is_reset_forgets_its_documents():
-    from transformers import StaticCache
-
     model, reference = pair("llama")
     cache = StaticCache(model.config, max_cache_len=16)
     model(TOKENS, position_ids=POSITIONS, cache=cache)

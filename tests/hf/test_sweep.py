@@ -11,10 +11,15 @@ from tools.hf_sweep import checks, tiny
 from tools.hf_sweep.checks import MATCHES, REFUSED, UNPACKED, UNPADDED
 
 CASES = [
-    *[
-        ("causal", name, {}, MATCHES)
-        for name in "llama gpt2 mistral gemma2 gpt_oss llama4_text persimmon opt roberta".split()
-    ],
+    ("causal", "llama", {}, MATCHES),
+    ("causal", "gpt2", {}, MATCHES),
+    ("causal", "mistral", {}, MATCHES),  # a sliding window
+    ("causal", "gemma2", {}, MATCHES),  # softcap
+    ("causal", "gpt_oss", {}, MATCHES),  # sinks
+    ("causal", "llama4_text", {}, MATCHES),  # chunks
+    ("causal", "persimmon", {}, MATCHES),  # position_ids do not reach its attention
+    ("causal", "opt", {}, MATCHES),  # counts its positions from the mask
+    ("causal", "roberta", {}, MATCHES),  # counts them from its pad id
     ("causal", "doge", {}, MATCHES),  # computes with its mask
     ("causal", "falcon", {"alibi": True}, MATCHES),
     ("causal", "gemma4_text", {}, MATCHES),  # slices its mask

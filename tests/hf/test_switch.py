@@ -122,7 +122,8 @@ def test_a_pickle_works_in_a_new_process(name, tmp_path):
     script = """
 import pickle, sys, torch
 model, tokens, numbers, expected = pickle.load(open(sys.argv[1], "rb"))
-torch.testing.assert_close(model(tokens, attention_mask=numbers).logits, expected, rtol=0, atol=1e-4)
+logits = model(tokens, attention_mask=numbers).logits
+torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "saved"], check=True)
 

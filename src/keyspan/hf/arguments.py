@@ -13,7 +13,7 @@ from transformers import Cache, PreTrainedModel
 from keyspan.hf.carrier import LayerMask
 from keyspan.hf.documents import Documents, holds_numbers, read_documents
 from keyspan.hf.limits import cannot_pack, check_empty_rows, check_packing
-from keyspan.hf.state import Findings, state_of
+from keyspan.hf.state import Findings, findings_of, parts
 
 Arguments = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 @functools.cache
 def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
     parameters = inspect.signature(forward).parameters.values()
-    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)[1:]
+    return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))[1:]
 
 
 def takes(model: nn.Module, name: str) -> bool:
@@ -64,7 +64,7 @@ def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Argum
 
 def masks_for_generate(build: Callable[..., Any], **arguments: Any) -> Any:
     """With a static cache `generate` builds the masks before the pass, where no hook sees them."""
-    setattr(_cache(arguments), _PLAIN_MASK, arguments["attention_mask"])
+    setattr(cache_in(arguments), _PLAIN_MASK, arguments["attention_mask"])
     return build(**arguments)
 
 
@@ -72,40 +72,51 @@ def read_call(
     model: PreTrainedModel, arguments: Arguments, outer: Call | None
 ) -> tuple[Call, Arguments]:
     """The call, and the arguments that must be replaced for its documents to run as if alone."""
-    weights = arguments.get("output_attentions")
-    if weights is None:
-        weights = model.config.output_attentions or (outer is not None and outer.weights)
-    findings = state_of(model).findings
-    assert findings is not None  # the hook has verified the model
-    if findings.reads_padding:
+    call = Call(_wants_weights(model, arguments, outer), findings_of(model))
+    if call.findings.reads_padding:
         for made in tree_leaves(arguments):  # by `generate`, for a static cache
             if isinstance(made, LayerMask):
-                check_empty_rows(made.mask, findings)
+                check_empty_rows(made.mask, call.findings)
     if takes(model, "decoder_input_ids"):
-        _check_pair(model, findings, _with_plain_mask(arguments, "decoder_attention_mask"))
-        return Call(weights, findings), {}  # the encoder and the decoder each read their own
-    if not takes(model, "input_ids"):
-        if outer is None and holds_numbers(arguments.get("attention_mask")):
-            raise cannot_pack(model, "it takes no token ids, with which to check it")
-        return Call(weights, findings), {}
+        _check_pair(model, _with_plain_mask(arguments, "decoder_attention_mask"))
+        return call, {}  # the encoder and the decoder each read their own
+    if not takes(model, "input_ids") and not (outer is None and takes(model, "inputs_embeds")):
+        if outer is None:
+            _check_unmarked(model, arguments)
+        return call, {}
     markers = {name: arguments.get(name) for name in _MARKERS}
     if outer is not None and outer.markers is not None:
         if outer.packed or all(x is None or x is outer.markers[k] for k, x in markers.items()):
-            return outer._replace(weights=weights), {}
+            return outer._replace(weights=call.weights, findings=call.findings), {}
         if getattr(markers["position_ids"], "ndim", 2) > 2:
             # A model's own positions for audio and video go back and forth within a document.
             arguments = arguments | {"position_ids": None}
     documents = _documents(_with_plain_mask(arguments, "attention_mask"))
-    call = Call(weights, findings, documents, _memory(model, arguments, documents), markers)
+    memory = _memory(model, arguments, documents)
+    call = call._replace(documents=documents, memory=memory, markers=markers)
     return call, _as_if_alone(model, arguments, call) if call.packed else {}
 
 
-def _cache(arguments: Arguments) -> Cache | None:
+def _wants_weights(model: PreTrainedModel, arguments: Arguments, outer: Call | None) -> bool:
+    if (wanted := arguments.get("output_attentions")) is not None:
+        return wanted
+    return model.config.output_attentions or (outer is not None and outer.weights)
+
+
+def _check_unmarked(model: PreTrainedModel, arguments: Arguments) -> None:
+    """The position_ids of a model for images or sound mark nothing, but these two do."""
+    marked = holds_numbers(arguments.get("attention_mask"))
+    marked |= arguments.get("cu_seq_lens_q") is not None
+    if marked and not any(takes(part, "input_ids") for part in parts(model)):
+        raise cannot_pack(model, "it takes no token ids, with which to check it")
+
+
+def cache_in(arguments: dict[Any, Any]) -> Cache | None:
     return next((value for value in arguments.values() if isinstance(value, Cache)), None)
 
 
 def _with_plain_mask(arguments: Arguments, name: str) -> Arguments:
-    notes = getattr(_cache(arguments), "__dict__", {})
+    notes = getattr(cache_in(arguments), "__dict__", {})
     return arguments | {name: notes.pop(_PLAIN_MASK)} if _PLAIN_MASK in notes else arguments
 
 
@@ -125,11 +136,11 @@ def _documents(arguments: Arguments, side: str = "", paired: bool = False) -> Do
         arguments.get(f"{side}position_ids"),
         arguments.get("cu_seq_lens_q"),
         arguments.get("seq_idx"),
-        _cache(arguments) if side or not paired else None,
+        cache_in(arguments) if side or not paired else None,
     )
 
 
-def _check_pair(model: PreTrainedModel, findings: Findings, arguments: Arguments) -> None:
+def _check_pair(model: PreTrainedModel, arguments: Arguments) -> None:
     """An encoder-decoder needs the documents of both sides, to pair them."""
     sides = ("", "decoder_")
     numbered = [holds_numbers(arguments.get(f"{side}attention_mask")) for side in sides]
@@ -139,7 +150,7 @@ def _check_pair(model: PreTrainedModel, findings: Findings, arguments: Arguments
     found = [_documents(arguments, side, paired=True) for side in sides]
     if not any(numbered) and not any(documents and documents.packed for documents in found):
         return
-    check_packing(model, findings, 0)  # each side checks its own length
+    check_packing(model, 0)  # each side checks its own length
     if not all(numbered) or _tokens(arguments, "decoder_") is None:
         raise ValueError(
             f"The input to {type(model).__name__} is packed, but does not pair its documents. "
@@ -167,11 +178,13 @@ def _as_if_alone(model: PreTrainedModel, arguments: Arguments, call: Call) -> Ar
     documents, tokens = call.documents, _tokens(arguments)
     assert documents is not None
     assert tokens is not None
-    check_packing(model, call.findings, documents.ids.shape[1])
+    check_packing(model, documents.ids.shape[1])
     # Models compute with the mask, so it holds only 0 and 1. Without one, transformers would
     # look for documents itself.
     changes = {"attention_mask": torch.tensor(documents.ids > 0, device=tokens.device).long()}
-    if not documents.positioned and takes(model, "position_ids"):
+    if not documents.positioned and any(
+        takes(m, "position_ids") for m in (model, model.base_model)
+    ):
         positions = documents.ranks()[:, -tokens.shape[1] :] + call.findings.first_position
         changes["position_ids"] = torch.from_numpy(positions).to(tokens.device)
     if call.memory is not None:

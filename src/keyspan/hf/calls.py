@@ -15,7 +15,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
 from keyspan.hf import probe
-from keyspan.hf.arguments import Call, by_name, masks_for_generate, read_call
+from keyspan.hf.arguments import Call, by_name, cache_in, masks_for_generate, read_call
 from keyspan.hf.records import write_record
 from keyspan.hf.state import ATTRIBUTE, NAME, State, parts, state_of
 
@@ -25,6 +25,7 @@ class _Running:
     model: PreTrainedModel
     frame: FrameType  # Ctrl-C skips the closing hook, so a call counts only while this frame runs
     call: Call
+    cache: Cache | None
     recorded: bool = False  # whether a model inside it has noted the documents on the cache
 
 
@@ -98,7 +99,7 @@ def _open(
     arguments = by_name(model, args, kwargs)
     call, changes = read_call(model, arguments, _innermost())
     frame = next(frame for frame in _frames() if frame.f_code.co_name == "_call_impl")
-    _thread.running.append(_Running(model, frame, call))
+    _thread.running.append(_Running(model, frame, call, cache_in(arguments)))
     if not changes:
         return None
     positional = list(arguments)[: len(args)]
@@ -113,11 +114,12 @@ def _close(model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> None:
     if _innermost() is None or _thread.running[-1].model is not model:
         return
     done = _thread.running.pop()
-    if not done.recorded and done.call.documents is not None and isinstance(output, dict | tuple):
-        for cache in output.values() if isinstance(output, dict) else output:
-            if isinstance(cache, Cache):
-                write_record(cache, done.call.documents.ids, done.call.documents.positions)
-                done.recorded = True
+    if not done.recorded and (documents := done.call.documents) is not None:
+        results = dict(enumerate(output)) if isinstance(output, tuple) else output
+        made = cache_in(results) if isinstance(results, dict) else None
+        if (cache := done.cache if made is None else made) is not None:
+            write_record(cache, documents.ids, documents.positions)
+            done.recorded = True
     if _thread.running:
         _thread.running[-1].recorded |= done.recorded
 

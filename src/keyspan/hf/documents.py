@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import Cache
 
 from keyspan.convert import ids_from_cu_seqlens
-from keyspan.hf.records import Array, is_plain, read_record
+from keyspan.hf.records import Array, Record, is_plain, read_record
 
 _UNKNOWN = -np.inf  # a position that every other is above
 
@@ -51,41 +51,41 @@ def read_documents(
     plain = not past or is_plain(cache)
     if plain and cu_seq_lens is None and seq_idx is None and _counts_on(mask, position_ids, past):
         return _PLAIN
-    numbers = _numbers(mask, batch, past + length)
-    real, record = numbers != 0, read_record(cache, batch, past)
-    given = _positions(position_ids, batch, length)
-    # What `generate` makes up, and a model's default: these do not know of documents.
-    made_up = given is not None and _agree(given, (numbers.cumsum(1) - 1)[:, past:], real[:, past:])
-
-    positions = np.full(real.shape, _UNKNOWN)
-    starts = np.zeros_like(real)
-    if record is not None:
-        positions[:, :past] = record.positions
-        starts[:, :past] = _changes(record.ids, real[:, :past])
-    if given is None or len(given) == 1:
-        counted = real.cumsum(1) - 1
-        positions[:, past:] = counted[:, past:] if given is None else given[0]
-        if plain:
-            positions[:, :past] = np.where(real, counted, 0)[:, :past]
-    if given is not None and not made_up:
+    numbers, given = _numbers(mask, batch, past + length), _positions(position_ids, batch, length)
+    real = numbers != 0
+    starts, positions = _so_far(read_record(cache, batch, past), real, past, given, plain)
+    # The positions that `generate` makes up, and a model's default ones, know of no documents.
+    generated = _agree(given, numbers.cumsum(1) - 1, real)
+    positioned = not (given is None or generated or _agree(given, np.arange(past + length), real))
+    if given is not None and positioned:
         starts[:, past:] = _restarts(given, positions[:, :past], real)
-    numbered = numbers.max(initial=0) > 1
-    if numbered:
-        numbers = _continue_last(numbers, 0 if made_up else past or past + length)
+    if numbered := bool(numbers.max(initial=0) > 1):
+        numbers = _continue_last(numbers, 0 if generated else past or past + length)
         starts |= _numbered_starts(numbers)
     for ids in (_cu_ids(cu_seq_lens, real[:, past:], past), _seq_ids(seq_idx, shape, past)):
         if ids is not None:
             starts[:, past:] |= _changes(ids, real[:, past:])
-    packed = bool(numbered or starts.any())
-    if plain and made_up and not packed:
+    packed = numbered or bool(starts.any())
+    if plain and generated and not packed:
         return _PLAIN
-    return Documents(
-        (starts.cumsum(1) + 1) * real,
-        positions,
-        numbers if numbered else None,
-        packed,
-        given is not None and not made_up,
-    )
+    ids = (starts.cumsum(1) + 1) * real
+    return Documents(ids, positions, numbers if numbered else None, packed, positioned)
+
+
+def _so_far(
+    record: Record | None, real: Array, past: int, given: Array | None, plain: bool
+) -> tuple[Array, Array]:
+    """Where the cached documents start, and the position of each slot where that is known."""
+    starts, positions = np.zeros_like(real), np.full(real.shape, _UNKNOWN)
+    if record is not None:
+        starts[:, :past] = _changes(record.ids, real[:, :past])
+        positions[:, :past] = record.positions
+    if given is None or len(given) == 1:
+        counted = (real.cumsum(1) - 1) * real
+        positions[:, past:] = counted[:, past:] if given is None else given[0]
+        if plain:
+            positions[:, :past] = counted[:, :past]
+    return starts, positions
 
 
 def _counts_on(mask: Tensor | None, position_ids: Tensor | None, past: int) -> bool:
@@ -105,8 +105,8 @@ def _numbers(mask: Tensor | None, batch: int, slots: int) -> Array:
         return numbers
     if len(mask) in (1, batch):
         numbers[:, mask.shape[1] :] = 0  # as transformers reads a short mask
-        given = mask[:, :slots].detach().cpu()
-        numbers[:, : mask.shape[1]] = given.double().ceil().abs().numpy()
+        given = mask[:, :slots].detach().cpu().double().numpy()
+        numbers[:, : mask.shape[1]] = np.where(given > 1, np.ceil(given), given != 0)
     return numbers
 
 
@@ -121,8 +121,12 @@ def _positions(position_ids: Tensor | None, batch: int, length: int) -> Array | 
     return np.broadcast_to(positions, (len(positions), batch, length))
 
 
-def _agree(a: Array, b: Array, real: Array) -> bool:
-    return bool(((a == b) | ~real).all())
+def _agree(given: Array | None, positions: Array, real: Array) -> bool:
+    """Whether the new real tokens have these positions, which are of all slots."""
+    if given is None:
+        return False
+    past = real.shape[1] - given.shape[2]
+    return bool(((given == positions[..., past:]) | ~real[:, past:]).all())
 
 
 def _previous(values: Array, real: Array, default: float) -> Array:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from keyspan import Mask
-from keyspan.hf.state import Findings, implementations
+from keyspan.hf.state import Findings, findings_of, implementations
 
 
 def cannot_pack(model: nn.Module, reason: str) -> ValueError:
@@ -13,10 +13,10 @@ def cannot_pack(model: nn.Module, reason: str) -> ValueError:
     )
 
 
-def check_packing(model: nn.Module, findings: Findings, length: int) -> None:
+def check_packing(model: nn.Module, length: int) -> None:
     """Refuse packed rows of `length` tokens, unless each document would run as if alone."""
-    if findings.packing_fault:
-        raise cannot_pack(model, findings.packing_fault)
+    if fault := findings_of(model).packing_fault:
+        raise cannot_pack(model, fault)
     # These layers count along the whole row, which shows only past what the probe tries.
     for config, _ in implementations(model):
         limits = {"expert_capacity": getattr(config, "expert_capacity", None)}

@@ -40,6 +40,12 @@ def state_of(model: nn.Module) -> State:
     return vars(model)[ATTRIBUTE]
 
 
+def findings_of(model: nn.Module) -> Findings:
+    findings = state_of(model).findings
+    assert findings is not None  # its hook has probed it
+    return findings
+
+
 def parts(model: nn.Module) -> list[PreTrainedModel]:
     """The model and its sub-models, outermost first."""
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
