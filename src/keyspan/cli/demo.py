@@ -33,8 +33,8 @@ def run(options: argparse.Namespace) -> int:
     best = min(ways.SDPA, key=lambda name: training.trial(ways.SDPA[name], texts))
     theirs = training.Trainer(ways.SDPA[best], texts)
     print(
-        "Two copies take turns, and only their attention differs. keyspan's time includes building\n"
-        f"its mask. SDPA runs with is_causal=True {best}, its faster way here.\n"
+        "Two copies take turns, and only their attention differs. keyspan's time includes\n"
+        f"building its mask. SDPA gets is_causal=True {best}, its faster way here.\n"
     )
     _race(ours, theirs, texts)
     return 0

@@ -105,7 +105,8 @@ def _has_exact_form(func: Any, given: list[Tensor]) -> bool:
 
 
 def _is_view(result: Any, given: list[Tensor]) -> bool:
-    return any(torch._C._is_alias_of(out, x) for out in _tensors(result) for x in given)
+    storages = [x.untyped_storage() for x in given]
+    return any(is_plain(out) and out.untyped_storage() in storages for out in _tensors(result))
 
 
 def _grouped_mm(tokens: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
