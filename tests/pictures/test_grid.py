@@ -1,9 +1,13 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import keyspan as ks
 from keyspan.mask import spans_of
+from keyspan.pictures import grid
 from keyspan.pictures.grid import HIDDEN, VISIBLE, colours, coverage, printable
+from keyspan.spans import Shared, listed
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -34,3 +38,21 @@ def test_text_names_its_panels_and_says_what_is_left_out():
     assert lines[1] == "▪" + " ·" * 39
     assert lines[-2:] == ["(and 1 more)", "(1 × 4000, scaled down to 1 × 40)"]
     assert str(ks.full(0, 3)) == "(an empty mask of shape (1, 1, 0, 3))"
+
+
+@pytest.mark.parametrize("pooled", [2, 4096])
+def test_shared_rows_look_like_listed_ones(pooled, monkeypatch):
+    monkeypatch.setattr(grid, "_POOLED", pooled)
+    spans = spans_of(ks.documents(np.random.default_rng(0).integers(5, size=(2, 300)), pad=0))
+    assert isinstance(spans, Shared)
+    for panel in 0, 1:
+        assert np.array_equal(coverage(spans, panel, 7, 11), coverage(listed(spans), panel, 7, 11))
+
+
+def test_padding_with_holes_is_drawn_without_listing_its_rows():
+    mask = ks.padding(np.arange(8192) % 2)  # 256 MB of spans, were each row listed
+    tracemalloc.start()
+    text, peak = str(mask), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert text.count("▪") == 40 * 40
+    assert peak < 2**22
