@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 
 import torch
 import transformers
@@ -16,7 +17,7 @@ CLASSES = {MINI: transformers.AutoModel, T5: transformers.AutoModelForSeq2SeqLM}
 
 @functools.cache
 def load(name):
-    """Two models on the same weights, so that neither finds the other's in a cache or not."""
+    """Two models on the same weights, so that where those lie in memory favours neither."""
     auto = CLASSES.get(name, transformers.AutoModelForCausalLM)
     peer = auto.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
     ours = copy.deepcopy(peer, {id(weight): weight for weight in peer.parameters()})
@@ -24,12 +25,16 @@ def load(name):
 
 
 def compare(label, name, run, rounds):
-    """Race `run(model)`, once both models are seen to give the same."""
-    models = load(name)
-    ours, theirs = map(run, models.values())
+    """Race `run(model)`, and report it if both models give the same."""
+    results = {}
+
+    def runner(key):
+        return lambda: results.update({key: run(load(name)[key])})
+
+    times = race({key: runner(key) for key in load(name)}, rounds)
+    ours, theirs = results["keyspan"], results["sdpa"]
     tolerance = 1e-3 * theirs.abs().max().item() if theirs.is_floating_point() else 0
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
-    times = race({key: functools.partial(run, model) for key, model in models.items()}, rounds)
     report(f"{name.split('/')[1].removesuffix('-Instruct')} {label}", times)
 
 
@@ -44,7 +49,7 @@ def packed(length, document=256):
 
 
 def ragged(batch, length, side):
-    lengths = torch.linspace(length // 8, length, batch).flip(0)
+    lengths = torch.linspace(length, length // 8, batch)
     keep = (torch.arange(length) < lengths[:, None]).long()
     return {
         "input_ids": tokens(batch, length),
@@ -83,8 +88,7 @@ def generation():
     options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
     for name, batch, length in cases:
         prompt = ragged(batch, length, "right" if name == T5 else "left")
-        prompt["attention_mask"][0] = 1
-        run = functools.partial(lambda model, **given: model.generate(**given), **prompt, **options)
+        run = operator.methodcaller("generate", **prompt, **options)
         compare(f"generates 32 after {(batch, length)}", name, run, rounds=3)
 
 

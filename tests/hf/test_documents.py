@@ -42,6 +42,7 @@ def ids(length, batch=1, **markers):
         ({"cu": [0, 5, 7, 10], "batch": 2}, [[1] * 5, [1, 1, 2, 2, 2]]),
         ({"positions": [[[0, 1, 1, 1, 3]], [[0, 1, 1, 2, 3]], [[0, 1, 2, 1, 3]]]}, None),
         ({"positions": [[[0, 1, 2, 0, 1]]] * 3}, [[1, 1, 1, 2, 2]]),
+        ({"positions": [[[0, 1, 2, 0, 1]]] + [[[0, 1, 1, 2, 3]]] * 3}, [[1, 1, 1, 2, 2]]),
     ],
 )
 def test_where_documents_start(markers, expected):
@@ -110,6 +111,11 @@ def test_a_subclass_that_passes_its_arguments_on(marker):
         assert_close(logits, apart(eager("gpt2")))
 
 
+def test_positions_on_several_axes_are_not_made_up():
+    with pytest.raises(ValueError, match="no position_ids that place its images"):
+        switched("llama")(TOKENS, attention_mask=NUMBERS, image_grid_thw=torch.tensor([[1, 2, 2]]))
+
+
 def test_positional_arguments_and_embeddings():
     model, reference = pair("llama")
     assert_close(model(TOKENS, NUMBERS, None).logits, apart(reference))
@@ -175,10 +181,11 @@ def test_a_convolution_refuses_packing_even_while_its_weights_are_zero(marker, d
         keyspan.hf.enable(model)(TOKENS, **{marker: MARKERS[marker]})
 
 
-def test_layers_that_count_along_the_row_refuse_long_packed_rows():
-    model = keyspan.hf.enable(tiny.build("causal", "llama4_text", floor_scale=20))
+@pytest.mark.parametrize("limit", ["floor_scale", "expert_capacity"])
+def test_layers_that_count_along_the_row_refuse_long_packed_rows(limit):
+    model = keyspan.hf.enable(tiny.build("causal", "llama4_text", **{limit: 20}))
     assert_close(model(TOKENS, position_ids=POSITIONS).logits, apart(model))
-    with pytest.raises(ValueError, match="floor_scale"):
+    with pytest.raises(ValueError, match=limit):
         model(TOKENS.repeat(1, 2), position_ids=POSITIONS.repeat(1, 2))
 
 

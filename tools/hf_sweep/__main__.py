@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import gc
 import multiprocessing
+import re
 import resource
 import sys
 import traceback
@@ -74,10 +75,15 @@ def warm_up(cases):
     gc.freeze()
 
 
+def _gist(reason):
+    """A refusal without its details and its mend, so that like ones share a row."""
+    return re.sub(r"its \w+ has", "a model inside it has", reason.split(" (")[0].split(". ")[0])
+
+
 def print_table(outcomes):
     groups = defaultdict(list)
     for (kind, name), (verdict, reason) in outcomes.items():
-        why = "" if verdict == NOT_BUILT else reason.split(" (")[0].split(". ")[0]
+        why = "" if verdict == NOT_BUILT else _gist(reason)
         groups[verdict, why].append(name if kind == "causal" else f"{name} ({kind})")
     verdicts = [MATCHES, UNPACKED, UNPADDED, REFUSED, NOT_BUILT, WRONG]
     print(f"\ntransformers {transformers.__version__}\n")

@@ -90,8 +90,8 @@ def read_call(
             return outer._replace(weights=call.weights, findings=call.findings), {}
         if getattr(markers["position_ids"], "ndim", 2) > 2:
             # A model's own positions for audio and video go back and forth within a document.
-            arguments = arguments | {"position_ids": None}
-    documents = _documents(_with_plain_mask(arguments, "attention_mask"))
+            markers["position_ids"] = None
+    documents = _documents(_with_plain_mask(arguments | markers, "attention_mask"))
     memory = _memory(model, arguments, documents)
     call = call._replace(documents=documents, memory=memory, markers=markers)
     return call, _as_if_alone(model, arguments, call) if call.packed else {}
@@ -185,6 +185,8 @@ def _as_if_alone(model: PreTrainedModel, arguments: Arguments, call: Call) -> Ar
     if not documents.positioned and any(
         takes(m, "position_ids") for m in (model, model.base_model)
     ):
+        if any(name.endswith("grid_thw") and x is not None for name, x in arguments.items()):
+            raise cannot_pack(model, "no position_ids that place its images on their own axes")
         positions = documents.ranks()[:, -tokens.shape[1] :] + call.findings.first_position
         changes["position_ids"] = torch.from_numpy(positions).to(tokens.device)
     if call.memory is not None:

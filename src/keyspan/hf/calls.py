@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import Cache, PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
@@ -17,7 +16,7 @@ from transformers.masking_utils import create_masks_for_generate
 from keyspan.hf import probe
 from keyspan.hf.arguments import Call, by_name, cache_in, masks_for_generate, read_call
 from keyspan.hf.records import write_record
-from keyspan.hf.state import ATTRIBUTE, NAME, State, parts, state_of
+from keyspan.hf.state import ATTRIBUTE, NAME, State, outside_graph, parts, state_of
 
 
 @dataclass
@@ -89,7 +88,7 @@ def _innermost() -> Call | None:
     return running[-1].call if running else None
 
 
-@torch.compiler.disable
+@outside_graph
 def _open(
     model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -109,7 +108,7 @@ def _open(
     )
 
 
-@torch.compiler.disable
+@outside_graph
 def _close(model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> None:
     if _innermost() is None or _thread.running[-1].model is not model:
         return

@@ -144,6 +144,7 @@ def _changes(ids: Array, real: Array) -> Array:
 def _restarts(given: Array, cached: Array, real: Array) -> Array:
     """The new real tokens whose position is not above the previous real token's, on any axis."""
     past = cached.shape[1]
+    given = given[:1] if len(given) == 4 else given  # the first of four counts the tokens
     restarts = real[:, past:] & (given == given[0]).all(0)  # patches of an image start nothing
     for axis in given:
         positions = np.concatenate([cached, axis], 1)

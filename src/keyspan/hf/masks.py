@@ -15,9 +15,10 @@ from keyspan.hf.arguments import Call
 from keyspan.hf.carrier import LayerMask
 from keyspan.hf.limits import check_empty_rows
 from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask, without_packing
+from keyspan.hf.state import outside_graph
 
 
-@torch.compiler.disable
+@outside_graph
 def mask_function(
     batch_size: int,
     q_length: int,

@@ -215,7 +215,7 @@ class _Trial:
                 fault = f"it fails on them ({error})"
             if fault != _COUNTS:
                 break
-        return Findings(fault, first_position)
+        return Findings(fault) if fault else Findings(None, first_position)
 
     def _packing_fault(self, alone: Tensor) -> str | None:
         if self._gets_nan("left", 1):

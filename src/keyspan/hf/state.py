@@ -5,12 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
 NAME = "keyspan"
 ATTRIBUTE = "_keyspan"
+
+outside_graph = torch.compiler.disable(
+    reason="keyspan.hf reads documents and builds masks on the host. Compile with fullgraph=False."
+)
 
 
 class Findings(NamedTuple):
