@@ -17,6 +17,11 @@ def pytest_configure(config):
     os.environ["TRITON_INTERPRET"] = str(int(config.getoption("--device") == "cpu"))
 
 
+@pytest.fixture
+def device(request):
+    return torch.device(request.config.getoption("--device"))
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -8,7 +8,20 @@ import torch
 from benchmarks.race import processor
 
 # Each is a module with a `main()`.
-NAMES = "grid singles features softmax decode new_mask interfaces resources layers hf distributed portable".split()
+NAMES = [
+    "grid",
+    "singles",
+    "features",
+    "softmax",
+    "decode",
+    "new_mask",
+    "interfaces",
+    "resources",
+    "layers",
+    "hf",
+    "distributed",
+    "portable",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="name", help=f"any of: {' '.join(NAMES)}")

@@ -23,7 +23,10 @@ def entries(shape):
     }
     functions = {"keyspan": ks.scaled_dot_product_attention, "sdpa": sdpa}
     for name, options in forms.items():
-        yield f"drop-in, {name}", {who: functools.partial(f, **options) for who, f in functions.items()}
+        yield (
+            f"drop-in, {name}",
+            {who: functools.partial(f, **options) for who, f in functions.items()},
+        )
     torch.compiler.reset()
     eager = {"keyspan": case.keyspan(), "sdpa": case.sdpa()}
     yield "compiled", {who: torch.compile(f, fullgraph=True) for who, f in eager.items()}

@@ -29,5 +29,8 @@ def measure(shape, case, backward):
 
 def main():
     for backward in (False, True):
-        ratios = [report(f"{shape[:3]} {case.kind}", measure(shape, case, backward)) for shape, case in grid()]
+        ratios = [
+            report(f"{shape[:3]} {case.kind}", measure(shape, case, backward))
+            for shape, case in grid()
+        ]
         summarise("forward + backward" if backward else "forward", ratios)

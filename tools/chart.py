@@ -7,7 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROW = re.compile(r"^\| (\([\d, ]+\)) \| ([a-z +]+) \| [\d.]+ \| ([\d.]+)× \| [\d.]+ \| ([\d.]+)× \|$", re.M)
+ROW = re.compile(
+    r"^\| (\([\d, ]+\)) \| ([a-z +]+) \| [\d.]+ \| ([\d.]+)× \| [\d.]+ \| ([\d.]+)× \|$", re.M
+)
 COLOURS = "#9ecae1", "#4292c6", "#08519c"
 
 
@@ -20,14 +22,18 @@ def main():
     for side, (ax, title) in enumerate(zip(axes, ("forward", "forward + backward"), strict=True)):
         for place, (shape, colour) in enumerate(zip(shapes, COLOURS, strict=True)):
             heights = np.arange(len(kinds)) + (place - 1) * 0.28
-            bars = ax.barh(heights, ratios[place, :, side], 0.26, color=colour, label=None if side else shape)
+            bars = ax.barh(
+                heights, ratios[place, :, side], 0.26, color=colour, label=None if side else shape
+            )
             ax.bar_label(bars, fmt="%.1f×", fontsize=7, padding=2)
         ax.axvline(1, color="black", linewidth=0.8)
         ax.set(title=title, xlabel="speed over the fastest peer", xlim=(0, 1.1 * ratios.max()))
         ax.spines[["top", "right"]].set_visible(False)
     axes[0].set_yticks(range(len(kinds)), kinds)
     axes[0].invert_yaxis()
-    figure.legend(title="(batch, heads, length, dim)", loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(
+        title="(batch, heads, length, dim)", loc="outside lower center", ncols=3, frameon=False
+    )
     figure.savefig(DOCS / "images" / "grid.png", dpi=110)
 
 

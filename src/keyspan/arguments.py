@@ -58,11 +58,16 @@ def as_tensor(name: str, value: Any) -> Tensor:
     return torch.from_numpy(array[_once(array.strides)].astype(native)).expand(array.shape)
 
 
+def distinct(values: Tensor) -> Tensor:
+    """`values` with size 1 on the axes along which it was expanded."""
+    return values[_once(values.stride())]
+
+
 def on_host(values: Tensor) -> Tensor:
     """`values` on the CPU with adjacent last entries. Axes that broadcast still do."""
     if values.is_cpu and values.stride(-1) <= 1:
         return values
-    return values[_once(values.stride())].contiguous().cpu().expand(values.shape)
+    return distinct(values).contiguous().cpu().expand(values.shape)
 
 
 def _check_integer_type(name: str, values: Tensor) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import numba
 
 _PACKAGE = Path(__file__).parent
-_SOURCES = ("jit.py", "plan/build.py", "plan/layout.py", "backends/dropout.py", "backends/cpu/*.py")
+_SOURCES = ("jit.py", "plan/*.py", "backends/dropout.py", "backends/cpu/*.py")
 
 # No fastmath: it would remove the handling of NaN and Inf that the promises rest on.
-_OPTIONS = {"error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 
 # For functions that only compiled code calls. They are compiled when that code is.
 inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)

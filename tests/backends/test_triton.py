@@ -15,11 +15,6 @@ attend = functools.partial(ks.attention, backend="triton")
 
 
 @pytest.fixture
-def device(request):
-    return torch.device(request.config.getoption("--device"))
-
-
-@pytest.fixture
 def draw(device):
     """Like `qkv`, in float16 unless told otherwise: its blocks are the largest, and the fewest."""
 

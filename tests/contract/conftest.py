@@ -41,11 +41,6 @@ def dtype(request, backend, device):
 
 
 @pytest.fixture
-def device(request):
-    return torch.device(request.config.getoption("--device"))
-
-
-@pytest.fixture
 def attend(backend, device):
     """`ks.attention` on this back end and device, from CPU tensors to CPU tensors."""
 

@@ -172,6 +172,16 @@ def test_an_encoder_decoder_that_cannot_pair_them_refuses(inputs):
         switched("t5")(TOKENS, **inputs)
 
 
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_labels_are_not_shifted_across_documents_when_a_wrapper_calls_forward(name):
+    model = switched(name)
+    inputs = {"attention_mask": NUMBERS, "decoder_attention_mask": NUMBERS, "labels": TOKENS}
+    with pytest.raises(ValueError, match="labels would be shifted"):
+        model.forward(TOKENS, **inputs)
+    inputs["decoder_input_ids"] = TOKENS
+    assert_close(model.forward(TOKENS, **inputs).logits, model(TOKENS, **inputs).logits)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("marker", MARKERS)
 def test_a_convolution_refuses_packing_even_while_its_weights_are_zero(marker, dtype):

@@ -34,6 +34,6 @@ def rescale(rate: float) -> float:
 
 
 def kept(seed: Tensor, heads: Tensor, rows: Tensor, keys: Tensor, rate: float) -> Tensor:
-    """Whether each weight is kept, for int64 indices that broadcast. `heads` counts the batch in."""
+    """Whether each weight is kept, for int64 indices that broadcast. `heads` spans the batch."""
     row_hash = mix(mix(mix((seed ^ heads) & LOW_BITS) ^ seed >> 32) ^ rows)
     return mix(row_hash ^ mix(keys + 1)) >> 1 >= threshold(rate)

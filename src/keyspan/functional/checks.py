@@ -175,9 +175,10 @@ def _number(name: str, value: Any) -> float:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | Real):
         raise TypeError(f"{name} is a {type(value).__name__}. Pass a number: it gets no gradient.")
-    if not -math.inf < value < math.inf:
+    number = float(value)
+    if not -math.inf < number < math.inf:
         raise ValueError(f"{name} is {value}. Pass a finite number.")
-    return float(value)
+    return number
 
 
 def read_scale(scale: Any, q: Tensor) -> float:

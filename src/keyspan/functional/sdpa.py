@@ -41,17 +41,15 @@ def scaled_dot_product_attention(
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor) or x.ndim < 2:
             raise TypeError(f"{name} must be a tensor of shape (..., length, dim).")
+    rest = attn_mask, dropout_p, is_causal, scale, enable_gqa
     if query.is_nested:
         if attn_mask is not None:
             raise ValueError("attn_mask cannot go with nested tensors. Pass padded ones.")
-        options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
-        attend = functools.partial(scaled_dot_product_attention, is_causal=is_causal, **options)
-        return _each_sequence(attend, query, key, value)
+        return _each_sequence(query, key, value, rest)
     v_dim = value.shape[-1]
     if query.shape[-1] == 0 or v_dim == 0:
-        wider = [pad(x, (0, 1)) for x in (query, key, value)]
-        rest: Any = attn_mask, dropout_p, is_causal, scale, enable_gqa
-        return scaled_dot_product_attention(*wider, *rest)[..., :v_dim]
+        q, k, v = (pad(x, (0, 1)) for x in (query, key, value))
+        return scaled_dot_product_attention(q, k, v, *rest)[..., :v_dim]
     mask, dense = _read_masks(attn_mask, is_causal, query.shape[-2], key.shape[-2])
     q, k, v = _aligned(query, key, value, enable_gqa)
     if dense is not None:
@@ -153,9 +151,10 @@ def _call(
     return attention(q, k, v, allowed, scale=scale, dropout=dropout)
 
 
-def _each_sequence(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _each_sequence(q: Any, k: Tensor, v: Tensor, rest: Any) -> Tensor:
     """For nested `(batch, heads, ragged, dim)` tensors."""
-    outs = [attend(*parts) for parts in zip(q.unbind(), k.unbind(), v.unbind(), strict=True)]
+    parts = zip(q.unbind(), k.unbind(), v.unbind(), strict=True)
+    outs = [scaled_dot_product_attention(*part, *rest) for part in parts]
     if q.layout != torch.jagged:
         return torch.nested.as_nested_tensor(outs)
     # The same offsets tell PyTorch that the result is ragged as the queries are.

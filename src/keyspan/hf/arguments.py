@@ -159,6 +159,17 @@ def _check_pair(model: PreTrainedModel, arguments: Arguments) -> None:
         )
 
 
+def check_labels(model: PreTrainedModel, arguments: Arguments) -> None:
+    """For a packed call whose hook did not run. It may have shifted its labels already."""
+    labels, given = arguments.get("labels"), arguments.get("decoder_input_ids")
+    if labels is None or not takes(model, "decoder_input_ids"):
+        return
+    if given is not None and given.shape == labels.shape:
+        shifted = (given[:, 1:] == labels[:, :-1]) | (labels[:, :-1] < 0)
+        arguments = arguments | {"decoder_input_ids": None if shifted.all() else given}
+    _check_pair(model, arguments)
+
+
 def _memory(model: nn.Module, arguments: Arguments, documents: Documents | None) -> Memory | None:
     numbers, states = (arguments.get(f"encoder_{x}") for x in ("attention_mask", "hidden_states"))
     if states is None or documents is None:

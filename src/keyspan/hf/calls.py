@@ -14,7 +14,15 @@ from transformers import Cache, PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
 from keyspan.hf import probe
-from keyspan.hf.arguments import Call, by_name, cache_in, masks_for_generate, read_call
+from keyspan.hf.arguments import (
+    Arguments,
+    Call,
+    by_name,
+    cache_in,
+    check_labels,
+    masks_for_generate,
+    read_call,
+)
 from keyspan.hf.records import write_record
 from keyspan.hf.state import ATTRIBUTE, NAME, State, outside_graph, parts, state_of
 
@@ -96,7 +104,9 @@ def _open(
     if not is_switched(model):
         return None
     arguments = by_name(model, args, kwargs)
-    call, changes = read_call(model, arguments, _innermost())
+    call, changes = read_call(model, arguments, outer := _innermost())
+    if call.packed and outer is None and (wrapped := _unhooked_call()) is not None:
+        check_labels(*wrapped)
     frame = next(frame for frame in _frames() if frame.f_code.co_name == "_call_impl")
     _thread.running.append(_Running(model, frame, call, cache_in(arguments)))
     if not changes:
@@ -128,12 +138,8 @@ def current() -> Call:
     return _innermost() or _unhooked()
 
 
-def _unhooked() -> Call:
-    """The call of a model whose hooks did not run.
-
-    Wrappers call `forward` directly, and a model can be switched through a config that it shares.
-    Its arguments can still be read, but not changed, so packed input is refused.
-    """
+def _unhooked_call() -> tuple[PreTrainedModel, Arguments] | None:
+    """The outermost switched model whose `forward` is running, and its arguments."""
     found = None
     for frame in _frames():
         if frame.f_code.co_name == "forward":
@@ -141,11 +147,22 @@ def _unhooked() -> Call:
             if isinstance(model, PreTrainedModel) and is_switched(model):
                 found = model, inspect.getargvalues(frame)
     if found is None:
-        return Call()
+        return None
     model, (names, _, rest, values) = found
+    return model, values.get(rest or "", {}) | {name: values.get(name) for name in names}
+
+
+def _unhooked() -> Call:
+    """The call of a model whose hooks did not run.
+
+    Wrappers call `forward` directly, and a model can be switched through a config that it shares.
+    Its arguments can still be read, but not changed, so packed input is refused.
+    """
+    if (found := _unhooked_call()) is None:
+        return Call()
+    model, arguments = found
     attach(model)
     verify(model)
-    arguments = values.get(rest or "", {}) | {name: values.get(name) for name in names}
     call, changes = read_call(model, arguments, None)
     if changes:
         raise ValueError(

@@ -31,6 +31,6 @@ masked_softmax = Operator(
     lambda ctx, upstream: (masked_softmax_backward(*ctx.saved_tensors, upstream), None),
     _save,
 )
-masked_softmax_backward = Operator(
+masked_softmax_backward: Operator = Operator(
     "masked_softmax_backward(Tensor weights, Tensor? mask, Tensor upstream) -> Tensor", _run, _empty
 )

@@ -5,13 +5,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from keyspan import spans
+from keyspan.arguments import distinct
 from keyspan.plan.layout import TILE
 from keyspan.spans import Spans
-
-
-def distinct(mask: Tensor) -> Tensor:
-    """`mask` with size 1 on the axes along which it was expanded."""
-    return mask[tuple(slice(None if step else 1) for step in mask.stride())]
 
 
 def outline(mask: Tensor) -> Spans:

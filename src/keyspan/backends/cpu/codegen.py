@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
 from numba import types
@@ -15,7 +15,8 @@ from keyspan.jit import native
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
 
-Builder = Value = Any
+Builder: TypeAlias = Any
+Value: TypeAlias = Any
 Function = Callable[..., Any]
 
 _shared: dict[str, tuple[Function, Any]] = {}

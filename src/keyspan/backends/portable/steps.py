@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyspan.arguments import distinct
 from keyspan.backends.contract import Problem
 from keyspan.backends.upload import upload
 from keyspan.plan.blocks import Blocks, blocks_of
 from keyspan.plan.layout import TILE
-from keyspan.plan.outline import distinct, outline
+from keyspan.plan.outline import outline
 from keyspan.plan.panels import Budget, Panel, Zone, columns_of, panels_of, zones_of
 from keyspan.spans import Array, Shape
 
