@@ -172,9 +172,9 @@ def test_an_encoder_decoder_that_cannot_pair_them_refuses(inputs):
         switched("t5")(TOKENS, **inputs)
 
 
-@pytest.mark.parametrize("name", ["t5", "bart"])
+@pytest.mark.parametrize("name", ["t5", "t5gemma"])  # the second shifts before its encoder runs
 def test_labels_are_not_shifted_across_documents_when_a_wrapper_calls_forward(name):
-    model = switched(name)
+    model = keyspan.hf.enable(tiny.build("seq2seq", name))
     inputs = {"attention_mask": NUMBERS, "decoder_attention_mask": NUMBERS, "labels": TOKENS}
     with pytest.raises(ValueError, match="labels would be shifted"):
         model.forward(TOKENS, **inputs)

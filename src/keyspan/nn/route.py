@@ -1,7 +1,5 @@
 """How gathered queries reach their keys."""
 
-import copy
-
 import torch
 from torch import Tensor
 
@@ -34,8 +32,8 @@ class Route:
 
     def at(self, depth: int) -> "Route":
         """The route of a stack's layer. A layer that is used twice needs two places in a cache."""
-        route = copy.copy(self)
-        route.depth = depth
+        route = Route(None, self.queries, self.keys, self.window, self.positions)
+        route.mask, route.end_to_end, route.depth = self.mask, self.end_to_end, depth
         return route
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, module: object) -> Tensor:
