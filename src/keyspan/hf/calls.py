@@ -104,9 +104,10 @@ def _open(
     if not is_switched(model):
         return None
     arguments = by_name(model, args, kwargs)
-    call, changes = read_call(model, arguments, outer := _innermost())
-    if call.packed and outer is None and (wrapped := _unhooked_call()) is not None:
-        check_labels(*wrapped)
+    call, changes = read_call(model, arguments, _innermost())
+    outermost = _outermost_forward() if call.packed else None
+    if outermost and all(outermost[0] is not hooked.model for hooked in _thread.running):
+        check_labels(*outermost)
     frame = next(frame for frame in _frames() if frame.f_code.co_name == "_call_impl")
     _thread.running.append(_Running(model, frame, call, cache_in(arguments)))
     if not changes:
@@ -138,7 +139,7 @@ def current() -> Call:
     return _innermost() or _unhooked()
 
 
-def _unhooked_call() -> tuple[PreTrainedModel, Arguments] | None:
+def _outermost_forward() -> tuple[PreTrainedModel, Arguments] | None:
     """The outermost switched model whose `forward` is running, and its arguments."""
     found = None
     for frame in _frames():
@@ -158,7 +159,7 @@ def _unhooked() -> Call:
     Wrappers call `forward` directly, and a model can be switched through a config that it shares.
     Its arguments can still be read, but not changed, so packed input is refused.
     """
-    if (found := _unhooked_call()) is None:
+    if (found := _outermost_forward()) is None:
         return Call()
     model, arguments = found
     attach(model)
