@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 
 import keyspan as ks
 from keyspan.leaks import check_leaks
@@ -94,3 +95,67 @@ def test_a_check_runs_under_inference_mode():
     with torch.inference_mode():
         report = check_leaks(nn.BatchNorm1d(5), torch.randn(3, 5, 4), ks.causal(5))
     assert (len(report.across), report.notes) == (6, [])
+
+
+WRITES = {
+    "in place": lambda self, mean: self.code.add_(mean),
+    "through data": lambda self, mean: self.code.data[1:].lerp_(mean[1:], 0.5),
+    "as out": lambda self, mean: torch.add(self.code, mean, out=self.code.data),
+    "new data": lambda self, mean: setattr(self.code, "data", mean),
+    "new parameter": lambda self, mean: setattr(self, "code", nn.Parameter(mean)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("shift", [0, -1])
+def test_weights_that_a_pass_writes_to_are_put_back(write, shift):
+    class Codebook(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.code = nn.Parameter(torch.arange(4.0))
+
+        def forward(self, x):
+            out = x.roll(shift, 1) + self.code
+            write(self, x.mean((0, 1)))
+            return out
+
+    model = Codebook()
+    code = model.code
+    assert check_leaks(model, torch.randn(2, 5, 4), ks.causal(5)).ok == (shift == 0)
+    assert model.code is code
+    assert code.tolist() == [0, 1, 2, 3]
+
+
+def test_an_embedding_is_not_renormalised():
+    model = nn.Embedding(9, 4, max_norm=0.1)
+    before = model.weight.clone()
+    assert check_leaks(model, torch.arange(8).view(2, 4), ks.causal(4)).ok
+    assert torch.equal(model.weight, before)
+
+
+def test_own_generators_and_nested_containers_are_restored():
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generators = torch.Generator(), np.random.default_rng(0), random.Random(0)
+            self.state = {"totals": [torch.zeros(())], "log": []}
+            self.state["itself"] = self.state
+
+        def forward(self, x):
+            first, second, third = self.generators
+            self.state["log"].append(x)
+            noise = torch.rand((), generator=first) + second.random() + third.random()
+            return x + self.state["totals"][0].add_(noise)
+
+    model, x = Noisy(), torch.randn(2, 5, 4)
+    assert check_leaks(model, x, ks.causal(5)).ok
+    assert not model.state["log"]
+    assert torch.equal(model(x), Noisy()(x))
+
+
+def test_a_compiled_model_is_not_compiled_again_for_each_pass():
+    counter = CompileCounter()
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3))
+    model = torch.compile(layers, backend=counter, fullgraph=True)
+    assert check_leaks(model, torch.randn(2, 12, 4), ks.causal(12)).ok
+    assert counter.frame_count == 1

@@ -23,8 +23,8 @@ def check_leaks(
 ) -> LeakReport:
     """Find outputs of `fn` that depend on inputs which `mask` hides, by changing those inputs.
 
-    `fn` runs in its current mode. Its buffers and gradients, the inputs and the random generators
-    are left as they were. A pass is evidence for these inputs, and no proof.
+    `fn` runs in its current mode. Its weights, buffers and gradients, the inputs and the random
+    generators are left as they were. A pass is evidence for these inputs, and no proof.
 
     Args:
         fn: Any module or callable from `(batch, length, ...)` to `(batch, length, ...)`. It must

@@ -10,6 +10,7 @@ from keyspan.leaks.cover import Pass
 from keyspan.leaks.runs import Runner
 from keyspan.leaks.steady import Steady
 from keyspan.leaks.variants import Variants
+from keyspan.leaks.writes import Writes
 from keyspan.spans import Array
 
 
@@ -26,7 +27,8 @@ class Probe:
                 f"inputs holds only the id {inputs[0, 0].tolist()}, and the check can use no id "
                 "that it has not seen. Pass inputs with at least two different ids."
             )
-        self._checked, self._native = checked, Runner(fn, inputs, tick)
+        self._checked, self._writes = checked, Writes()
+        self._native = Runner(fn, inputs, tick, self._writes)
         _require_numbers(self._native.base, checked)
         self._runners, self._doubted = [self._native], False
         self.responds = False  # whether any output has moved at all
@@ -87,7 +89,7 @@ class Probe:
             self._runners = [self._native]
 
     def _steady(self, drop: bool) -> Runner:
-        runner = Runner(self._fn, self.inputs, self._tick, Steady(drop))
+        runner = Runner(self._fn, self.inputs, self._tick, self._writes, Steady(drop))
         _require_numbers(runner.base, self._checked)
         return runner
 

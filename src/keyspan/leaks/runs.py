@@ -9,6 +9,7 @@ from torch import Tensor
 
 from keyspan.leaks.state import traceless
 from keyspan.leaks.steady import Steady
+from keyspan.leaks.writes import Writes
 from keyspan.spans import Array
 
 # Of a row's size. Half precision gets no more, which would swallow leaks: `Steady` clears it.
@@ -24,15 +25,16 @@ class Runner:
         fn: Callable[[Tensor], Any],
         inputs: Tensor,
         tick: Callable[[], Any],
+        writes: Writes,
         steady: Steady | None = None,
     ) -> None:
-        self._fn, self._tick, self.steady = fn, tick, steady
+        self._fn, self._tick, self._writes, self.steady = fn, tick, writes, steady
         self.base = self(inputs)
         self._finite = self.base.isfinite()
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """The outputs, as `(batch, length, values)`."""
-        with traceless(self._fn):
+        with traceless(self._fn, self._writes):
             own = inputs.clone()  # `fn` may write to it
             out = self.steady.run(self._fn, own) if self.steady else self._fn(own)
             _check(out, inputs)

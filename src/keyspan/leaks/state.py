@@ -1,27 +1,34 @@
 """Running a function so that it leaves no trace in its modules or in a random generator."""
 
 import contextlib
+import copy
 import inspect
 import random
 import threading
 import warnings
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import _global_forward_pre_hooks
 from torch.nn.parameter import is_lazy
+
+from keyspan.leaks.shadows import is_plain
+from keyspan.leaks.writes import Writes
 
 # What every module has, such as its hooks and its children, and no forward pass changes.
 _FIXED = set(vars(nn.Module())) - {"_buffers", "_non_persistent_buffers_set"}
+_CONTAINERS = (list, deque, dict, defaultdict, OrderedDict)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 @contextlib.contextmanager
-def traceless(fn: Any) -> Iterator[None]:
+def traceless(fn: Any, writes: Writes) -> Iterator[None]:
     """Each call of `fn` in such a block starts from the same state, and leaves that state."""
-    with _same_random_numbers(), torch.no_grad(), _lent_modules(fn):
+    with _same_random_numbers(), torch.no_grad(), _lent_modules(fn, writes), writes.undone():
         yield
 
 
@@ -39,7 +46,7 @@ def _same_random_numbers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _lent_modules(fn: Any) -> Iterator[None]:
+def _lent_modules(fn: Any, writes: Writes) -> Iterator[None]:
     """Modules work on copies of their buffers and attributes.
 
     Copying back into the originals would spoil a backward pass that is still to come. A hook finds
@@ -55,10 +62,15 @@ def _lent_modules(fn: Any) -> Iterator[None]:
         for module in set(root.modules()) - lent:
             lent.add(module)
             stack.enter_context(_on_copies(module, copies))
+            stack.enter_context(_same_weights(module, writes))
 
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are")
-        stack.enter_context(register_module_forward_pre_hook(lend))
+        # A registered hook gets a new key each pass, and a compiled model would compile again.
+        key = -1
+        while _global_forward_pre_hooks.setdefault(key, lend) is not lend:  # another check's
+            key -= 1
+        stack.callback(_global_forward_pre_hooks.pop, key)
         for module in _named_by(fn):
             lend(module)
         yield
@@ -80,13 +92,38 @@ def _on_copies(module: nn.Module, copies: dict[int, Any]) -> Iterator[None]:
             module._buffers[name] = buffer
 
 
+@contextlib.contextmanager
+def _same_weights(module: nn.Module, writes: Writes) -> Iterator[None]:
+    """A weight that is replaced, or given other `.data`, is put back. Sharded ones are FSDP's."""
+    weights = [
+        (n, w, w.data) for n, w in module._parameters.items() if w is not None and is_plain(w)
+    ]
+    for _, weight, _ in weights:
+        writes.watch(weight)
+    try:
+        yield
+    finally:
+        for name, weight, data in weights:
+            module._parameters[name] = weight
+            if weight.untyped_storage() is not data.untyped_storage():
+                weight.data = data
+
+
 def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    """Tensors and plain containers are copied once each, so that what was shared stays shared."""
+    """Tensors, generators and plain containers are copied once, so that the shared stays shared."""
     if id(value) not in copies:
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             copies[id(value)] = value.clone()
-        elif type(value) in (list, set, dict):
+        elif type(value) in _GENERATORS:
+            copies[id(value)] = copy.deepcopy(value)
+        elif type(value) is tuple:
+            copies[id(value)] = tuple(_copy(item, copies) for item in value)
+        elif type(value) is set:
             copies[id(value)] = value.copy()
+        elif type(value) in _CONTAINERS:
+            own = copies[id(value)] = value.copy()  # first, as it may hold itself
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                own[key] = _copy(item, copies)
     return copies.get(id(value), value)
 
 
