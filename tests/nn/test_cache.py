@@ -212,3 +212,15 @@ def test_a_step_that_broke_off_between_layers_stacked_by_hand_is_noticed():
         first(x[:, 3:], cache=cache)
     cache.crop(cache.length)
     close(second(first(x[:, 3:], cache=cache), cache=cache), second(first(x))[:, 3:])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+def test_a_fork_and_its_original_go_their_own_ways(fork, mode):
+    model, x, cache = decoder(), torch.randn(2, 5, DIM), KVCache()
+    with mode():
+        model(x[:, :3], cache=cache)
+        other = fork(cache)
+        model(x[:, 3:4], cache=cache)
+        close(model(x[:, 4:], cache=other), model(x[:, [0, 1, 2, 4]])[:, 3:])
+        close(model(x[:, 4:], cache=cache), model(x)[:, 4:])

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import keyspan as ks
 from keyspan.nn import Decoder, DecoderLayer, Encoder, EncoderLayer, MultiheadAttention
@@ -155,3 +156,22 @@ def test_modules_that_compute_something_else_are_refused():
     nn.utils.parametrizations.weight_norm(normed, "in_proj_weight")
     with pytest.raises(ValueError, match="in_proj_weight"):
         MultiheadAttention.from_torch(normed)
+
+
+@pytest.mark.parametrize("name", ["", "layers.0", "layers.1.self_attn"])
+def test_hooks_and_patches_that_would_be_lost_are_refused(name):
+    theirs = torch_encoder()
+    part = theirs.get_submodule(name)
+    with part.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="hooks"):
+        Encoder.from_torch(theirs)
+    part.forward = lambda x, *_, **__: x
+    with pytest.raises(TypeError, match="its own forward"):
+        Encoder.from_torch(theirs)
+
+
+def test_pruned_and_hooked_parts_are_copied():
+    theirs, x = torch_layer(), tokens(KEEP)
+    prune.l1_unstructured(theirs.linear1, "weight", 0.5)
+    theirs.dropout1.register_forward_hook(lambda module, inputs, out: 2 * out)
+    ours = EncoderLayer.from_torch(theirs)
+    same(ours, theirs, ours(x, mask=ks.padding(KEEP, rows=True)), theirs(x, None, ~KEEP), x)

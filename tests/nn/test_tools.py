@@ -130,6 +130,14 @@ def test_checkpointed_layers_with_a_cache():
     close(gradients(in_steps(model, x, [3, 1, 3], memory, **masks()), x, memory), expected)
 
 
+def test_reentrant_checkpoints_cannot_lose_the_gradient_of_cached_tokens():
+    model, x, memory = decoder(), tokens(KEEP), tokens(MEMORY_KEEP)
+    for depth, layer in enumerate(model.layers):
+        model.layers[depth] = checkpoint_wrapper(layer, CheckpointImpl.REENTRANT)
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        in_steps(model, x, [4, 3], memory, **masks()).sum().backward()
+
+
 class Adapter(nn.Module):
     def __init__(self, base):
         super().__init__()
@@ -158,3 +166,21 @@ def test_dynamic_quantisation_reaches_every_linear_module():
     assert not any(isinstance(module, nn.Linear) for module in quantised.modules())
     out, expected = quantised(x, memory, **masks()), model(x, memory, **masks())
     assert 0 < (out - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_cannot_add_tokens_to_a_cache_twice(reentrant):
+    model, cache, x = decoder(), ks.nn.KVCache(), torch.randn(2, 3, DIM, requires_grad=True)
+    out = checkpoint(lambda y: model(y, cache=cache), x, use_reentrant=reentrant)
+    with pytest.raises(ValueError, match="cache is passed during a backward pass"):
+        out.sum().backward()
+    assert cache.length == 3
+
+
+def test_torch_func_differentiates_a_padded_batch():
+    model, x, mask = decoder(), tokens(KEEP), ks.padding(KEEP, rows=True)
+
+    def loss(y):
+        return model(y, mask=mask).pow(3).sum()
+
+    close(torch.func.grad(loss)(x), torch.autograd.grad(loss(x), x)[0])

@@ -2,6 +2,7 @@
 
 import weakref
 
+import torch
 from torch import nn
 
 from keyspan.arguments import Ints, integer, integers
@@ -21,7 +22,7 @@ class KVCache:
     """
 
     def __init__(self) -> None:
-        # Weak references, so that `copy.deepcopy` of a cache serves the same modules.
+        # Weak references, so that a cache keeps no model alive.
         self._histories: dict[weakref.ref[nn.Module], History] = {}
 
     @property
@@ -47,6 +48,16 @@ class KVCache:
         kept = self._histories if length else {}
         self._histories = {owner: old.crop(length) for owner, old in kept.items()}
 
+    def __copy__(self) -> "KVCache":
+        """A fork for the same modules. Buffers are written in place, so it shares none."""
+        fork = KVCache()
+        for owner, old in self._histories.items():
+            fork._histories[owner] = old.reorder(torch.arange(old.batch, device="cpu"))
+        return fork
+
+    def __deepcopy__(self, _: object) -> "KVCache":
+        return self.__copy__()
+
     def __repr__(self) -> str:
         return f"KVCache(length={self.length})"
 
@@ -58,6 +69,11 @@ def open_history(cache: KVCache, owner: nn.Module, batch: int) -> History:
     """A working copy of what `cache` holds for `owner`."""
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache is a {type(cache).__name__}. Pass a ks.nn.KVCache or None.")
+    if torch._C._current_graph_task_id() != -1:
+        raise ValueError(
+            "cache is passed during a backward pass, as by checkpointing, and would take the same "
+            "tokens twice. Checkpoint the layers inside a ks.nn.Decoder, not the call with a cache."
+        )
     history = cache._histories.get(weakref.ref(owner))
     held = history or next(iter(cache._histories.values()), None)
     if held and held.batch != batch:

@@ -3,7 +3,7 @@
 import copy
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from keyspan.nn.dropout import Dropout
 
@@ -18,21 +18,38 @@ _COMPUTING = ("forward", "_sa_block", "_mha_block", "_ff_block")
 def check_kind(module: object, *kinds: type[nn.Module]) -> None:
     """Refuse a `module` that is not one of `kinds`, or that computes something of its own."""
     kind = next((kind for kind in kinds if isinstance(module, kind)), None)
-    if kind is None:
+    if kind is None or not isinstance(module, nn.Module):
         names = " or ".join(f"torch.nn.{kind.__name__}" for kind in kinds)
         raise TypeError(f"module is a {type(module).__name__}. Pass a {names}.")
     for name in _COMPUTING:
-        if getattr(type(module), name, None) is not getattr(kind, name, None):
+        if name in vars(module) or getattr(type(module), name, None) is not getattr(
+            kind, name, None
+        ):
             raise TypeError(
                 f"module is a {type(module).__name__} with its own {name}, which from_torch cannot "
                 f"follow. Pass a plain torch.nn.{kind.__name__}, or load its state dict."
             )
+    if _is_hooked(module):
+        raise ValueError(
+            f"module has a {type(module).__name__} with hooks, which from_torch cannot follow. "
+            "Remove them, or the pruning that added them, and add them after from_torch."
+        )
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 def copy_part(part: Any, copies: Copies) -> Any:
     """A copy of a submodule, a parameter or an activation function."""
-    if type(part) is nn.Dropout:
+    if type(part) is nn.Dropout and not _is_hooked(part) and "forward" not in vars(part):
         return Dropout(part.p).train(part.training)
+    for module in part.modules() if isinstance(part, nn.Module) else ():
+        for value in vars(module).values():
+            # Pruning keeps its last result, which `deepcopy` refuses and each call replaces.
+            if isinstance(value, Tensor) and not value.is_leaf:
+                copies.setdefault(id(value), value.detach().clone())
     return copy.deepcopy(part, copies)
 
 

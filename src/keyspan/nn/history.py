@@ -41,6 +41,11 @@ class Window:
         tracked = torch.is_grad_enabled() and any(
             x.requires_grad for x in (q, k, v, *(old[:2] if old else ()))
         )
+        if tracked and old and (first := self.after[place]) is not old and not first.tracked:
+            raise ValueError(
+                "cache was filled under a reentrant checkpoint, so no gradient would reach its "
+                "earlier tokens. Checkpoint with use_reentrant=False."
+            )
         if old and self._holds(old.keys, k) and not (writes and (tracked or old.tracked)):
             new = Buffer(old.keys, old.values, tracked or old.tracked)
         else:

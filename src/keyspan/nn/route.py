@@ -55,6 +55,8 @@ class Route:
 def _cheap_to_gather(mask: Mask) -> bool:
     """Whether rows have one span each: `to_spans` pads every row to the longest.
 
-    A compiled graph cannot tell, and needs the shape of a mask before it runs.
+    A compiled graph cannot tell, and needs the shape of a mask before it runs. Under `torch.func`
+    the spans cannot be read.
     """
-    return not torch.compiler.is_compiling() and spans_of(mask).single
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return not traced and spans_of(mask).single
