@@ -36,6 +36,20 @@ def test_ranks_that_disagree_on_the_mask_all_raise(on_ranks):
     on_ranks(other_masks)
 
 
+def masks_with_holes():
+    keep = torch.arange(80).view(2, 40) % 3 > 0
+    shared, other = ks.padding(keep), ks.padding(keep.roll(1, 1))
+    listed = ks.Mask.from_dense(shared.to_dense())
+    assert shared.nbytes < listed.nbytes
+    assert Layout(listed if last_rank() else shared).mask.equal(shared)
+    with pytest.raises(ValueError, match="disagree on the mask"):
+        Layout(other if last_rank() else shared)
+
+
+def test_equal_masks_agree_however_they_are_stored(on_ranks):
+    on_ranks(masks_with_holes)
+
+
 def other_inputs():
     mask = ks.valid_lengths([30, 20], 30)
     layout, other = Layout(mask), Layout(~mask)

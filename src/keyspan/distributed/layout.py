@@ -3,17 +3,18 @@
 import hashlib
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from keyspan.arguments import integer
 from keyspan.distributed.agreement import Group, agreement
 from keyspan.distributed.dealing import deal, wanted_keys
 from keyspan.distributed.eager import eager
 from keyspan.distributed.exchange import find_route
-from keyspan.mask import Mask
+from keyspan.mask import Mask, spans_of
+from keyspan.spans import Array, Shared, Spans
 
 
 class Layout:
@@ -133,6 +134,15 @@ def _rank_in(group: Group) -> int:
 
 
 def _checksum(mask: Mask) -> str:
-    """Equal masks have equal leaves, however they were built."""
-    leaves = [leaf.numpy(force=True) for leaf in pytree.tree_leaves(mask)]
-    return hashlib.sha256(b"".join(leaves)).hexdigest()[:16]
+    """The same for equal masks, whether or not they store their rows shared."""
+    return hashlib.sha256(_row_hashes(spans_of(mask)).tobytes()).hexdigest()[:16]
+
+
+def _row_hashes(spans: Spans) -> Array:
+    if isinstance(spans, Shared):  # listing its rows could take gigabytes
+        return _row_hashes(spans.pool)[spans.index]
+    mixed = spans.starts.astype(np.uint64) << 32 | spans.ends.astype(np.uint64)
+    # SplitMix64's finaliser, so that other spans do not add up to the same sum.
+    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9
+    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB
+    return np.add.reduceat(mixed ^ mixed >> 31, spans.first[:-1])
