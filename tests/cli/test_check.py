@@ -96,3 +96,20 @@ def test_what_cannot_be_checked_gets_one_line(keyspan, tmp_path):
     for name in "damaged", "empty", "images", "missing\x1b[2J":
         code, out, err = keyspan("check", tmp_path / name)
         assert (code, out, err.count("\n"), err.count("\x1b")) == (2, "", 1, 0)
+
+
+def test_a_missing_folder_is_called_one(keyspan, tmp_path):
+    code, _, err = keyspan("check", tmp_path / "missing")
+    assert (code, err.endswith("there is no such folder.\n")) == (2, True)
+
+
+def test_weights_that_are_drawn_at_random_are_named(keyspan, tmp_path):
+    assert "lacks" not in keyspan("check", save(tmp_path, "llama")).err
+    _, _, err = keyspan("check", save(tmp_path, "llama", num_hidden_layers=2))
+    assert "lacks 9 of the model's weights, such as layers.1." in err
+
+
+def test_any_failure_to_switch_is_a_refusal(keyspan, tmp_path, monkeypatch):
+    monkeypatch.setattr("keyspan.hf.enable", lambda model: [][0])
+    code, out, _ = keyspan("check", save(tmp_path, "llama"))
+    assert (code, table(out)["packing"]) == (3, ("LEAKS", "refused"))

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     with announce_compiling():
         try:
             hf.enable(model)
-        except ValueError as error:
+        except Exception as error:  # its trial runs the model, which may fail in any way
             switched: dict[str, Result] = dict.fromkeys(cases, first_line(error))
         else:
             switched = {name: _attempt(case) for name, case in cases.items()}

@@ -1,6 +1,8 @@
 """Loading a Hugging Face model without its remote code, and the inputs to try it on."""
 
+import os
 import random
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,15 +29,18 @@ def load(name: str) -> Any:
     """The model without its head, in float32."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if (name.startswith(".") or os.path.isabs(name)) and not os.path.exists(name):
+        raise UserError(f"Cannot load {name!r}: there is no such folder.")
     try:
         # A config may name a kernel on the Hub as its implementation: `None` is the default one.
-        model = transformers.AutoModel.from_pretrained(
+        model, loading = transformers.AutoModel.from_pretrained(
             name,
             trust_remote_code=False,
             use_kernels=False,
             attn_implementation=None,
             experts_implementation=None,
             dtype=torch.float32,
+            output_loading_info=True,
         )
     except Exception as error:  # the Hub, JSON, safetensors and pickle each have their own
         remote = "trust_remote_code" in str(error)
@@ -44,6 +49,12 @@ def load(name: str) -> Any:
     if model.main_input_name != "input_ids":
         raise UserError(
             f"{name!r} reads {model.main_input_name}, not token ids. Use ks.check_leaks in Python."
+        )
+    if missing := sorted(loading["missing_keys"]):
+        print(
+            f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. "
+            "They are drawn at random.",
+            file=sys.stderr,
         )
     return model.eval()
 
