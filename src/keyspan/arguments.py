@@ -35,6 +35,16 @@ def _once(strides: Sequence[int]) -> tuple[Any, ...]:
     return *(slice(None if step else 1) for step in strides), ...
 
 
+def _traced_tensor(value: Any) -> Tensor:
+    """Not `torch.as_tensor`, which would compile again for each new number."""
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value, device="cpu")
+    values = torch.tensor(value, device="cpu")
+    if values.is_floating_point():  # the default type may be too narrow for whole numbers
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    return values
+
+
 def as_tensor(name: str, value: Any) -> Tensor:
     """`value` as a tensor of bools or real numbers. It may share memory with `value`."""
     if isinstance(value, Tensor):
@@ -42,7 +52,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
             raise TypeError(f"{name} is nested or sparse. Pass an ordinary tensor.")
         return value
     if torch.compiler.is_compiling():
-        return torch.as_tensor(value, device="cpu")
+        return _traced_tensor(value)
     try:
         array = np.asarray(_plain(value))
     except ValueError as error:

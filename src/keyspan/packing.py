@@ -72,7 +72,7 @@ def _any_spans(*_: Any) -> Tensor:
     return torch.empty(dynamic_size(5) if symbolic else 5, dtype=torch.int32, device="cpu")
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """Whether tensors may be stand-ins, as under `torch.compile`, `torch.func` or `make_fx`."""
     return (
         torch.compiler.is_compiling()
@@ -94,7 +94,7 @@ def untraced(fake: Callable[..., Tensor] = _any_spans) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def call(*args: Any) -> Tensor:
-            return operator(*args) if _is_traced() else function(*args)
+            return operator(*args) if is_traced() else function(*args)
 
         return cast(F, call)
 

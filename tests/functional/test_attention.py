@@ -158,3 +158,35 @@ def test_merging_refuses_parts_that_do_not_match():
         ks.merge_attention([ONES, ONES], [ONES[..., 0]])
     with pytest.raises(ValueError, match="beside"):
         ks.merge_attention([ONES], [ONES])
+
+
+def test_a_mask_without_values_serves_only_inputs_without_values():
+    mask = ONES.bool().to("meta")
+    for call in (
+        lambda x: ks.attention(x, x, x, mask),
+        lambda x: ks.attention(x, x, x, mask, backend="reference"),
+        lambda x: ks.attention_weights(x, x, mask),
+        lambda x: ks.masked_softmax(x, mask),
+    ):
+        assert call(ONES.to("meta")).shape == ONES.shape
+        with pytest.raises(ValueError, match="mask is on the meta device"):
+            call(ONES)
+
+
+def test_merging_names_what_is_not_a_list():
+    with pytest.raises(TypeError, match="lses is a list_iterator"):
+        ks.merge_attention([ONES], iter([ONES[..., 0]]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ks.attention_weights(x, x, ks.causal(4)),
+        lambda x: ks.attention(x, x, x, ks.causal(4), backend="reference"),
+    ],
+)
+def test_the_dense_forms_give_gradients_per_sample(call):
+    samples = torch.randn(3, 1, 2, 4, 8, requires_grad=True)
+    got = torch.vmap(torch.func.grad(lambda x: call(x).square().sum()))(samples)
+    (want,) = torch.autograd.grad(call(samples[:, 0]).square().sum(), samples)
+    torch.testing.assert_close(got, want)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -126,3 +127,35 @@ def test_pytorchs_own_samples(dtype):
         for name, value in want.items():
             # Their softmaxes are saturated, so some gradients vanish: the inputs set the scale.
             assert (got[name] - value).norm() <= TOLERANCE[dtype] * sample.input.norm(), name
+
+
+def _under_fake_tensors(x):
+    with FakeTensorMode() as mode:
+        ours(*[mode.from_tensor(x)] * 3, is_causal=True)
+
+
+def _under_func_grad(x):
+    torch.func.grad(lambda x: ours(x, x, x, is_causal=True).sum())(x)
+
+
+@pytest.mark.parametrize(("trace", "length"), [(_under_fake_tensors, 37), (_under_func_grad, 41)])
+def test_a_traced_causal_call_leaves_nothing_for_later_ones(trace, length):
+    x = torch.randn(1, 1, length, 8)
+    trace(x)
+    torch.testing.assert_close(ours(x, x, x, is_causal=True), sdpa(x, x, x, is_causal=True))
+
+
+def test_float64_inputs_take_a_float32_mask():
+    q, k, v = torch.randn(3, 2, 2, 5, 8, dtype=torch.float64)
+    mask = torch.randn(5, 5)
+    want = sdpa(q, k, v, mask.double())
+    torch.testing.assert_close(ours(q, k, v, mask.expand(2, 2, 5, 5)), want)
+    mask.requires_grad_()
+    got, want = ours(q, k, v, mask), sdpa(q, k, v, mask.double())
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), mask) for out in (got, want)))
+
+
+def test_a_mask_of_another_float_type_is_refused_by_its_name():
+    x = torch.ones(1, 1, 2, 4)
+    with pytest.raises(TypeError, match=r"attn_mask is torch\.float16"):
+        ours(x, x, x, torch.zeros(2, 2, dtype=torch.float16))

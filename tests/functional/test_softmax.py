@@ -137,3 +137,21 @@ def test_compiles_whole():
 def test_refusals(shape, options, error, words):
     with pytest.raises(error, match=words):
         ks.masked_softmax(torch.zeros(shape), **options)
+
+
+def test_flags_are_filled_too():
+    filled = ks.masked_fill(torch.tensor([[True, True]]), value=False, lengths=[1])
+    assert filled.tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "error"),
+    [
+        (torch.float32, None, TypeError),
+        (torch.int8, 300, ValueError),
+        (torch.uint8, -1, ValueError),
+    ],
+)
+def test_a_fill_that_the_scores_cannot_hold_is_refused(dtype, value, error):
+    with pytest.raises(error, match=r"^value "):
+        ks.masked_fill(torch.ones(1, 2, dtype=dtype), value=value, lengths=[1])

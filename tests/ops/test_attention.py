@@ -160,3 +160,55 @@ def test_global_defaults_do_not_matter():
     finally:
         torch.set_default_dtype(torch.float32)
     assert same_bits(out, want["out"])
+
+
+FUSED = [
+    lambda x: ks.attention(x, x, x, ks.causal(4)),
+    lambda x: ks.attention(x, x, x, ks.causal(4), backend="portable"),
+    lambda x: ks.masked_softmax(x, ks.causal(4)),
+]
+
+
+@pytest.mark.parametrize("call", FUSED)
+def test_an_upstream_gradient_of_zeros_without_memory(call):
+    x = torch.randn(1, 2, 4, 4, requires_grad=True)
+    call(x).sgn().sum().backward()  # autograd does not allocate the gradient of `sgn`
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("call", FUSED)
+def test_a_batch_of_upstream_gradients(call):
+    x, jacobian = torch.randn(1, 2, 4, 4), torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(call, x, vectorize=True), jacobian(call, x))
+
+
+def test_compiled_decoding_does_not_compile_again_for_each_offset():
+    def step(q, cache, offset):
+        return ks.attention(q, cache, cache, ks.causal(1, 20, offset=offset))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(step, backend=counter, fullgraph=True)
+    q, cache = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 20, 8)
+    for offset in range(2, 8):
+        assert torch.equal(compiled(q, cache, offset), step(q, cache, offset))
+    assert counter.frame_count <= 2  # the compiler takes the first int for a constant
+
+
+def test_a_list_of_lengths_compiles_with_dynamic_shapes():
+    compiled = torch.compile(ks.masked_softmax, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert compiled(torch.zeros(2, 1, 4), lengths=[2, 4])[:, 0, 0].tolist() == [0.5, 0.25]
+
+
+def test_compiled_builders_do_not_round_whole_floats():
+    def cells():
+        return ks.documents([2.0**24, 2.0**24 + 1]).to_dense()
+
+    compiled = torch.compile(cells, backend="aot_eager", fullgraph=True)
+    assert compiled()[0, 0].tolist() == [[True, False], [False, True]]
+
+
+def test_a_bias_over_no_keys_has_a_gradient():
+    q, k = torch.ones(1, 2, 3, 4), torch.ones(1, 2, 0, 4)
+    bias = torch.zeros(1, 2, 3, 0, requires_grad=True)
+    ks.attention(q, k, k, bias=bias).sum().backward()
+    assert bias.grad.shape == (1, 2, 3, 0)

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keyspan.packing import is_traced
+
 
 def mix_visible(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
     """`weights @ values`, for `weights` that are 0 where hidden. It has no gradient of its own."""
     finite = values.nan_to_num(0, 0, 0)
-    if not torch.compiler.is_compiling() and torch.equal(finite, values):
+    if not (is_traced() or values.is_meta) and torch.equal(finite, values):
         return weights @ values
     # 0 * NaN is NaN, so what is not finite is added apart, and only where it is seen.
     seen = visible.expand(*visible.shape[:-2], *weights.shape[-2:]).to(values.dtype)
@@ -26,12 +28,21 @@ def mix_visible(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
     return torch.where(down, result - math.inf, result)
 
 
-class Dots(torch.autograd.Function):
+class _Product(torch.autograd.Function):
+    """A function that saves its inputs, in the form that `torch.func` takes."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+
+class Dots(_Product):
     """`x @ yᵀ` where visible, and 0 elsewhere."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, visible: Tensor) -> Tensor:
-        ctx.save_for_backward(x, y, visible)
+    def forward(x: Tensor, y: Tensor, visible: Tensor) -> Tensor:
         return torch.where(visible, x @ y.mT, 0)
 
     @staticmethod
@@ -41,12 +52,11 @@ class Dots(torch.autograd.Function):
         return Mix.apply(slopes, y, visible), Mix.apply(slopes.mT, x, visible.mT), None
 
 
-class Mix(torch.autograd.Function):
+class Mix(_Product):
     """`mix_visible`, with its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        ctx.save_for_backward(weights, values, visible)
+    def forward(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
         return mix_visible(weights, values, visible)
 
     @staticmethod

@@ -15,6 +15,7 @@ from keyspan.functional.softmax import masked_softmax
 from keyspan.limits import check_cells
 from keyspan.mask import Mask
 from keyspan.ops import attention as operator
+from keyspan.ops.common import without_autocast
 
 
 @overload
@@ -67,7 +68,7 @@ def attention(
     tensor([1.0000, 1.5000, 3.0000])
     """
     q, k, v, shape = checks.read_qkv(q, k, v)
-    tensors = q, k, v, checks.read_mask(mask, shape), checks.read_bias(bias, q, shape)
+    tensors = q, k, v, checks.read_mask(mask, shape, 4, q), checks.read_bias(bias, q, shape)
     sinks, dropout = checks.read_sinks(sinks, q), checks.read_dropout(dropout)
     numbers = checks.read_scale(scale, q), checks.read_softcap(softcap), dropout
     backend = choose_backend(backend, q, v)
@@ -108,12 +109,12 @@ def attention_weights(
     """
     q, k, _, shape = checks.read_qkv(q, k, k)
     check_cells("attention_weights", shape)
-    checks.read_mask(mask, shape)
+    checks.read_mask(mask, shape, like=q)
     bias = checks.read_bias(bias, q, shape)
     numbers = checks.read_scale(scale, q), checks.read_softcap(softcap), 0.0
     sinks = checks.read_sinks(sinks, q)
     problem = Problem(q, k, k, checks.dense(mask, q), bias, sinks, None, *numbers)
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         scores, visible = reference.scores(problem, sum_dtype(q.dtype))
         if sinks is None:
             return masked_softmax(scores, visible).to(q.dtype)
@@ -131,6 +132,9 @@ def merge_attention(
     >>> merge_attention([one[..., None], 4 * one[..., None]], [one.log(), (2 * one).log()])[0]
     tensor([[[[3.]]]])
     """
+    for name, parts in (("outputs", outputs), ("lses", lses)):
+        if not isinstance(parts, Sequence | Tensor):
+            raise TypeError(f"{name} is a {type(parts).__name__}. Pass a list of tensors.")
     if len(outputs) != len(lses) or not len(outputs):
         raise ValueError(
             f"There are {len(outputs)} outputs and {len(lses)} lses. Pass one of each per part."

@@ -80,8 +80,13 @@ def broadcasts(x: Tensor, shape: Sequence[int]) -> bool:
     return all(size == 1 or size == full for size, full in zip(x.shape, shape, strict=True))
 
 
-def read_mask(mask: Any, shape: Sequence[int], ndim: int = 4) -> Tensor | None:
-    """`mask` as the operators take it, for scores of `ndim` axes whose 4-D form has `shape`."""
+def read_mask(
+    mask: Any, shape: Sequence[int], ndim: int = 4, like: Tensor | None = None
+) -> Tensor | None:
+    """`mask` as the operators take it, for scores of `ndim` axes whose 4-D form has `shape`.
+
+    `like` is an input that the mask will be applied to.
+    """
     if mask is None:
         return None
     if isinstance(mask, Mask):
@@ -98,6 +103,10 @@ def read_mask(mask: Any, shape: Sequence[int], ndim: int = 4) -> Tensor | None:
         raise TypeError(
             f"mask is {cells.dtype}: its numbers could be flags or a bias. Use ks.padding for a "
             "tokenizer's 0/1 mask, Mask.from_dense for a bool matrix, or bias= for numbers to add."
+        )
+    if cells.is_meta and like is not None and not like.is_meta:
+        raise ValueError(
+            f"mask is on the meta device, so it has no values. Build it again on {like.device}."
         )
     if cells.ndim != ndim:
         raise ValueError(f"mask is {tuple(cells.shape)}: {_rank_advice(cells.ndim, ndim)}")
@@ -137,7 +146,7 @@ def read_bias(bias: Any, q: Tensor, shape: Shape) -> Tensor | None:
         return None
     if isinstance(bias, Mask) or (isinstance(bias, Tensor) and bias.dtype == torch.bool):
         raise TypeError("bias is bool, but a bias is added to the scores. Pass it as mask=.")
-    bias = _added_to_scores("bias", bias, q)
+    bias = added_to_scores("bias", bias, q)
     if bias.ndim != 4 or not broadcasts(bias, shape):
         raise ValueError(
             f"bias is {tuple(bias.shape)} but the scores are {shape}. "
@@ -151,7 +160,7 @@ def read_sinks(sinks: Any, q: Tensor) -> Tensor | None:
         return None
     if isinstance(sinks, list | tuple | np.ndarray):
         sinks = as_tensor("sinks", sinks).to(q.device, sum_dtype(q.dtype))
-    sinks = _added_to_scores("sinks", sinks, q)
+    sinks = added_to_scores("sinks", sinks, q)
     if sinks.shape != (q.shape[1],):
         raise ValueError(
             f"sinks is {tuple(sinks.shape)}. Pass one logit per query head, as ({q.shape[1]},)."
@@ -159,7 +168,7 @@ def read_sinks(sinks: Any, q: Tensor) -> Tensor | None:
     return sinks.to(sum_dtype(q.dtype)).contiguous()
 
 
-def _added_to_scores(name: str, x: Tensor, q: Tensor) -> Tensor:
+def added_to_scores(name: str, x: Tensor, q: Tensor) -> Tensor:
     """Scores are summed in float32, so that type may stand beside 16-bit inputs."""
     check_floats(name, x)
     if x.dtype != torch.float32:

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from keyspan.arguments import distinct
 from keyspan.builders import causal
 from keyspan.functional import checks
 from keyspan.functional.attention import attention
 from keyspan.mask import Mask
+from keyspan.ops.common import autocast
+from keyspan.packing import is_traced
 
 _recent_causal = functools.lru_cache(maxsize=8)(causal)  # every layer asks for the same plan
 
@@ -53,7 +56,7 @@ def scaled_dot_product_attention(
     mask, dense = _read_masks(attn_mask, is_causal, query.shape[-2], key.shape[-2])
     q, k, v = _aligned(query, key, value, enable_gqa)
     if dense is not None:
-        dense = _fitted(dense, (*q.shape[:-1], k.shape[-2]))
+        dense = _typed(_fitted(dense, (*q.shape[:-1], k.shape[-2])), q)
     out = _attend(q, k, v, dense, functools.partial(_call, mask, scale, dropout_p))
     ndim = max(query.ndim, key.ndim, value.ndim)
     return out if ndim >= 4 else out[(0,) * (4 - ndim)]
@@ -63,7 +66,7 @@ def _read_masks(
     attn_mask: Any, is_causal: bool, q_len: int, kv_len: int
 ) -> tuple[Mask | None, Tensor | None]:
     """What is known as spans, and what only as a tensor."""
-    build = causal if torch.compiler.is_compiling() else _recent_causal
+    build = causal if is_traced() else _recent_causal  # a stand-in must not outlive its trace
     mask = build(q_len, kv_len, offset=0) if is_causal else None
     if type(attn_mask).__name__ == "CausalBias":  # importing its module takes a second
         offset = None if attn_mask.variant.name == "LOWER_RIGHT" else 0
@@ -89,9 +92,8 @@ def _aligned(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Te
         k, v = (x.repeat_interleave(common // x.shape[-3], -3) for x in (k, v))
     end = -3 if grouped else -2
     try:
-        leading = torch.broadcast_tensors(*(x.new_empty(*x.shape[:end], 0) for x in (q, k, v)))[
-            0
-        ].shape[:-1]
+        empties = (x.new_empty(*x.shape[:end], 0) for x in (q, k, v))
+        leading = torch.broadcast_tensors(*empties)[0].shape[:-1]
     except RuntimeError as error:
         raise ValueError(
             f"{shapes}: their leading axes do not broadcast. "
@@ -115,6 +117,15 @@ def _fitted(dense: Tensor, shape: tuple[int, ...]) -> Tensor:
             "Make each of its axes, counted from the last, equal to theirs or 1."
         )
     return fitted
+
+
+def _typed(dense: Tensor, q: Tensor) -> Tensor:
+    """`dense` in a type that `attention` takes. PyTorch takes float32 beside any inputs."""
+    if dense.dtype in (torch.bool, q.dtype):
+        return dense
+    if (dense.dtype, q.dtype) == (torch.float32, torch.float64):
+        return (dense if dense.requires_grad else distinct(dense)).double()
+    return checks.added_to_scores("attn_mask", dense, autocast(q))
 
 
 def _attend(

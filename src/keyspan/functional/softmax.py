@@ -1,5 +1,8 @@
 """The textbook's steps, on a matrix of scores that the caller has computed."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -55,13 +58,22 @@ def masked_fill(
     if not isinstance(scores, Tensor):
         raise TypeError(f"scores is a {type(scores).__name__}. Pass a tensor.")
     rows, visible = _read(scores, mask, lengths)
-    if scores.is_floating_point():
-        fill = torch.as_tensor(value, dtype=torch.float64, device="cpu").to(scores.dtype)
-    else:
-        fill = torch.tensor(integer("value", value, -(2**63)), dtype=scores.dtype, device="cpu")
-    if fill.ndim:
-        raise ValueError(f"value has shape {tuple(fill.shape)}. Pass one number.")
+    fill = _read_value(value, scores.dtype)
     return torch.where(checks.dense(visible, rows), rows, fill).reshape(scores.shape)
+
+
+def _read_value(value: Any, dtype: torch.dtype) -> Tensor:
+    """One number of `dtype`. Floats are rounded, but integers must fit."""
+    if not isinstance(value, float | int):
+        value = as_tensor("value", value)
+        if value.ndim:
+            raise ValueError(f"value has shape {tuple(value.shape)}. Pass one number.")
+    if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+        return torch.as_tensor(value, dtype=torch.float64, device="cpu").to(dtype)
+    value, room = integer("value", value, -math.inf), torch.iinfo(dtype)
+    if not room.min <= value <= room.max:
+        raise ValueError(f"value is {value} but scores is {dtype}. Pass {room.min}..{room.max}.")
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def _read(
@@ -74,14 +86,14 @@ def _read(
             "Pass (rows, keys), (batch, q, keys) or (batch, heads, q, keys)."
         )
     rows = checks.four_axes(scores)
-    cells = checks.read_mask(mask, rows.shape, scores.ndim)
+    cells = checks.read_mask(mask, rows.shape, scores.ndim, scores)
     visible = mask if isinstance(mask, Mask) else cells
     if lengths is None:
         return rows, visible
     batch, _, q_len, kv_len = rows.shape
     lengths = as_tensor("lengths", lengths)
     forms = [(q_len,)] if scores.ndim == 2 else [(batch,), (batch, q_len)]
-    if lengths.ndim and tuple(lengths.shape) not in forms:
+    if lengths.ndim and not any(lengths.shape == form for form in forms):
         raise ValueError(
             f"lengths is {tuple(lengths.shape)} but scores is {tuple(scores.shape)}. "
             f"Pass lengths of shape {' or '.join(map(str, forms))}."

@@ -93,7 +93,7 @@ def _differentiate(
     *inputs, out, peak, total = ctx.saved_tensors
     bias, sinks = inputs[4:6]
     wants_bias, wants_sinks = ctx.needs_input_grad[4:6]
-    per_key = wants_bias and bias.shape[3] > 1
+    per_key = wants_bias and bias.shape[3] != 1
     whole = total if sinks is None else total + (sinks[:, None] - peak).exp()
     inverse = whole.reciprocal().nan_to_num(math.nan, 0)  # a total is 0, or else at least 1
     d_out = (torch.zeros_like(out) if d_out is None else d_out).to(inputs[0].dtype)

@@ -1,5 +1,6 @@
 """What the operators share."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Sequence
@@ -36,6 +37,14 @@ def read_mask(mask: Tensor | None, shape: Sequence[int]) -> Spans | Tensor:
     if not fits(found.shape, shape):
         raise ValueError(f"mask holds spans for {found.shape}, which do not fit {tuple(shape)}.")
     return found
+
+
+def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A context in which products on the device of `like` keep their type."""
+    device = like.device.type
+    if not torch.amp.is_autocast_available(device):
+        return contextlib.nullcontext()
+    return torch.autocast(device, enabled=False)
 
 
 def autocast(x: Tensor) -> Tensor:

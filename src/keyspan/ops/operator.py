@@ -9,13 +9,14 @@ from torch.autograd import forward_ad, profiler
 
 # Not torch.library.custom_op, whose first call imports the compiler: that takes a second.
 _library = torch.library.Library("keyspan", "FRAGMENT")
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter}
+_NOT_TENSORS = {type(None), float, bool, str}
 
 
 def _no_gradient(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise RuntimeError(
         "keyspan's fused kernels have no second derivative. "
-        'ks.attention(..., backend="reference") has one.'
+        'ks.attention(..., backend="reference") has one, as masked_softmax has in float64.'
     )
 
 
@@ -60,6 +61,7 @@ class Operator:
             return kind.apply
 
         self._run, self._registered = run, registered
+        self._is_gradient = backward is _no_gradient
         self._differentiable = function(forward=run_and_save)
         # torch.func takes only this slower form, and not an operator's own gradient.
         self._transformable = function(forward=lambda *x: registered(*x), setup_context=save)
@@ -69,14 +71,22 @@ class Operator:
             return self._registered(*arguments)
         if torch._C._are_functorch_transforms_active():
             return self._transformable(*arguments)
-        if _is_watched():
+        if _is_watched() or arguments[0].is_meta:
             return self._registered(*arguments)
         wanted = False
         for x in arguments:
-            if isinstance(x, Tensor):
-                if type(x) not in _PLAIN or x.is_meta or x.is_neg():
-                    return self._registered(*arguments)
-                wanted = wanted or x.requires_grad
+            kind = type(x)
+            if kind in _NOT_TENSORS:
+                continue
+            # Kernels read memory. Autograd has negations, zeros and batches that are not in it.
+            if (
+                kind not in _PLAIN
+                or x.is_neg()
+                or x._is_zerotensor()
+                or (self._is_gradient and not torch._C._has_storage(x))
+            ):
+                return self._registered(*arguments)
+            wanted = wanted or x.requires_grad
         # A Function also refuses forward-mode tangents, which a plain call would drop.
         if (wanted and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
             return self._differentiable(*arguments)
