@@ -8,6 +8,7 @@ from keyspan.backends.cpu.blocks import Block, Tile, extent, first_block, next_b
 from keyspan.backends.cpu.functions import exp
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import Record, per_row, rows_of
+from keyspan.backends.cpu.key_dots import FEW_LINES, key_dots
 from keyspan.backends.cpu.matmul import MARK, matmul
 from keyspan.backends.cpu.matrix import (
     LINE,
@@ -124,10 +125,21 @@ def _attend_block(job: Record, room: Room, tile: Tile, block: Block, state: Matr
         if not some:
             return
         partial = not every
-    keys, via = rows_of(job.k, tile.batch, tile.kv_head, block.key), rows_in(room, room.via, 0)
-    pack(room.query_lanes, keys, block.keys, job.dim, 1.0, via, room.wishes)
-    queries, key_lanes = rows_in(room, room.queries, 0), floats(room.query_lanes, LINE)
-    dots(job, room, scores, queries, key_lanes, lines, block.keys, job.dim)
+    keys = rows_of(job.k, tile.batch, tile.kv_head, block.key)
+    if lines <= FEW_LINES:
+        key_dots(job, room, keys, block.keys, lines)
+    else:
+        pack(
+            room.query_lanes,
+            keys,
+            block.keys,
+            job.dim,
+            1.0,
+            rows_in(room, room.via, 0),
+            room.wishes,
+        )
+        queries, key_lanes = rows_in(room, room.queries, 0), floats(room.query_lanes, LINE)
+        dots(job, room, scores, queries, key_lanes, lines, block.keys, job.dim)
     adjust(job, room, area)
     if partial or block.keys % LANES:
         hide(room.scores, area, room.words, 8, NEGATIVE_INFINITY)

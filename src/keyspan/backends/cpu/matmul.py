@@ -84,10 +84,11 @@ def _emit_finish(b: Builder, sums: Cells, homes: Cells, places: list[Value], kee
         emit_store(b, home, b.load(total))
 
 
-def _strip(height: int, width: int, marked: bool = False) -> Any:
+def _strip(height: int, width: int, marked: bool = False, pace: int = 1) -> Any:
     """A product for `width` vectors of C, which holds `height` of their rows in registers at once.
 
-    Where the rows run out, the last one is computed and stored more than once.
+    Where the rows run out, the last one is computed and stored more than once. Each step
+    prefetches `pace` cache lines: with few rows, that should be as many as it reads.
     """
 
     @primitive(types.void(MATRIX, MATRIX, MATRIX, i64, i64, i64, i64))
@@ -102,9 +103,12 @@ def _strip(height: int, width: int, marked: bool = False) -> Any:
             x_rows = [_at(b, x, x_row, r) for r in places]
             zero = constant(0.0)
             sums = [[cgutils.alloca_once_value(b, zero) for _ in range(width)] for _ in places]
-            wanted, wanted_step = emit_grant(b, wishes, depth)
+            wanted, wanted_step = emit_grant(b, wishes, b.mul(depth, I64(pace)))
             with rolled_loop(b, depth) as index:
-                emit_prefetch(b, _at(b, wanted, wanted_step, index))
+                for line in range(pace):
+                    emit_prefetch(
+                        b, _at(b, wanted, wanted_step, _at(b, I64(line), I64(pace), index))
+                    )
                 offset = opaque(b, b.mul(index, x_step))  # one for all rows, not a counter each
                 xs = [b.add(row, offset) for row in x_rows]
                 _emit_step(b, sums, xs, _across(b, _at(b, y, y_row, index), width), marked)
@@ -117,7 +121,8 @@ def _strip(height: int, width: int, marked: bool = False) -> Any:
 
 _WIDEST = 4 if REGISTERS == 32 else 3
 _strip1, _strip2 = _strip(8, 1), _strip(8 if REGISTERS == 32 else 6, 2)
-_strip3, _strip4, _one_row = _strip(4, 3), _strip(4, 4), _strip(1, 4)
+_strip3, _strip4, _one_row = _strip(4, 3), _strip(4, 4), _strip(1, 4, pace=LANES // 4)
+_low4 = _strip(4, 4, pace=LANES // 4)
 _low2, _marked = _strip(4, 2), _strip(4, 1, marked=True)
 
 
@@ -142,6 +147,8 @@ def matmul(
         elif rows <= 2 and vectors >= 4:
             width = 4
             _one_row(c, a, b, rows, depth, keep, wishes)
+        elif width == 4 and rows <= 4:
+            _low4(c, a, b, rows, depth, keep, wishes)
         elif width == 1:
             _strip1(c, a, b, rows, depth, keep, wishes)
         elif width == 2 and rows <= 4:

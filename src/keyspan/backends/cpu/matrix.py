@@ -174,16 +174,20 @@ def _emit_transposed_square(b: Builder, rows: list[Value]) -> list[Value]:
     return [fours[place][group] for group in range(groups) for place in range(4)]
 
 
-@primitive(types.void(i64, MATRIX, i64, f32))
-def _transpose_square(b: Builder, lanes: Value, source: Value, count: Value, factor: Value) -> None:
-    """Rows past `count` repeat the last row, so that nothing out of bounds is read."""
+def emit_columns(b: Builder, source: Value, count: Value) -> list[Value]:
+    """The columns of a square. Rows past `count` repeat the last, so none is read out of bounds."""
     at, step, rows = b.extract_value(source, 0), b.extract_value(source, 1), []
     for i in range(1, LANES + 1):
         at = opaque(b, at)  # or LLVM keeps every row's address, on the stack
-        rows.append(b.fmul(emit_load(b, at), emit_splat(b, factor)))
+        rows.append(emit_load(b, at))
         at = b.add(at, b.select(b.icmp_signed("<", I64(i), count), step, I64(0)))
-    for i, line in enumerate(_emit_transposed_square(b, rows)):
-        emit_store(b, b.add(lanes, I64(i * LINE)), line)
+    return _emit_transposed_square(b, rows)
+
+
+@primitive(types.void(i64, MATRIX, i64, f32))
+def _transpose_square(b: Builder, lanes: Value, source: Value, count: Value, factor: Value) -> None:
+    for i, line in enumerate(emit_columns(b, source, count)):
+        emit_store(b, b.add(lanes, I64(i * LINE)), b.fmul(line, emit_splat(b, factor)))
 
 
 @shared(i64, MATRIX, i64, i64, f32, MATRIX, i64)

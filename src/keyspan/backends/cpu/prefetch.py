@@ -13,7 +13,7 @@ from keyspan.backends.cpu.simd import emit_load, emit_store, i64, read_int, writ
 from keyspan.jit import inner
 
 _CACHE_LINE, _WISH, _MOST = 64, 24, 160
-_BURST = max(LANES**2 // 32, 1)  # half the cache lines in a square of vectors
+_BURST = LANES**2 // 16  # the cache lines in a square of vectors
 WISHES_BYTES = 4096
 
 
