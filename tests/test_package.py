@@ -1,7 +1,10 @@
 """The package as a whole: what importing it loads, and which way its imports point."""
 
 import ast
+import itertools
+import re
 
+import keyspan as ks
 from tests.support import ROOT, run_python
 
 SOURCE = ROOT / "src" / "keyspan"
@@ -49,3 +52,11 @@ def test_imports_point_one_way():
         for part in (set(imported_parts(path)) & depth.keys()) - {own}:
             assert depth[part] > depth[own], f"{path.relative_to(SOURCE)} imports {part}"
         assert own in depth, f"{own} has no place in LAYERS"
+
+
+def test_every_public_name_is_in_the_docs():
+    pages = " ".join(path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md"))
+    methods = [name for name in vars(ks.Mask) if not name.startswith("_")]
+    modules = ks, ks.convert, ks.nn, ks.hf, ks.distributed
+    for name in itertools.chain(methods, *(module.__all__ for module in modules)):
+        assert re.search(rf"`[\w.]*\b{name}\b", pages), name

@@ -153,6 +153,17 @@ def test_merging_rows_that_see_nothing():
     assert not any(x.any() for x in got.values())
 
 
+def test_merging_a_row_that_has_only_a_sink():
+    def merged(q, k, v, sinks):
+        nothing = ks.valid_lengths([0], 3)
+        parts = [ks.attention(q, k, v, nothing, sinks=x, return_lse=True) for x in (sinks, None)]
+        return ks.merge_attention(*zip(*parts, strict=True))[0]
+
+    tensors = qkv(1, 1, 3, 3, 4) | {"sinks": torch.ones(1)}
+    got = results(merged, tensors, upstream=torch.full((1, 1, 3, 4), math.nan))
+    assert not any(x.any() for x in got.values())
+
+
 def test_merging_refuses_parts_that_do_not_match():
     with pytest.raises(ValueError, match="2 outputs and 1 lses"):
         ks.merge_attention([ONES, ONES], [ONES[..., 0]])

@@ -62,6 +62,12 @@ def test_a_refused_model_is_left_as_it_was(name, reason):
             loaded(TOKENS)
 
 
+def test_a_model_too_short_to_be_checked_is_refused():
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, n_positions=8)
+    with pytest.raises(ValueError, match="cannot take the 15 tokens"):
+        keyspan.hf.enable(transformers.GPT2Model(config))
+
+
 def test_a_model_whose_eager_attention_does_something_else_is_refused(monkeypatch):
     from transformers.models.llama import modeling_llama
 

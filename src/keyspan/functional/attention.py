@@ -153,8 +153,10 @@ def merge_attention(
     shares, lse = _shares(logs)
     merged = logs.new_zeros(())
     for part, out in enumerate(outputs):
-        seen = logs[..., part, None] != -math.inf
-        merged = merged + torch.where(seen, shares[..., part, None] * torch.where(seen, out, 0), 0)
+        share, seen = shares[..., part, None], logs[..., part, None] != -math.inf
+        # A row that has only a sink is zeros, and takes nothing from a gradient that is NaN.
+        share = torch.where(out.any(-1, keepdim=True), share, share.detach())
+        merged = merged + torch.where(seen, share * torch.where(seen, out, 0), 0)
     return merged.to(outputs[0].dtype), lse
 
 

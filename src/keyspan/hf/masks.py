@@ -16,6 +16,7 @@ from keyspan.hf.carrier import LayerMask
 from keyspan.hf.limits import check_empty_rows
 from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask, without_packing
 from keyspan.hf.state import outside_graph
+from keyspan.packing import is_traced
 
 
 @outside_graph
@@ -53,9 +54,10 @@ def _build(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) 
         mask = to_mask(predicate, cells)
     if keep is None or (keys := cells.keys(keep).bool()).all():
         return mask
-    if mask is None:
+    if mask is None and not is_traced():  # a stand-in must not outlive its trace
         return _step_padding(keys.numpy(force=True).tobytes(), len(keys))
-    return mask & ks.padding(keys, cells.q_len)
+    real = ks.padding(keys, cells.q_len)
+    return real if mask is None else mask & real
 
 
 @functools.lru_cache(maxsize=1)  # cross-attention asks for the same at each step, and its plan

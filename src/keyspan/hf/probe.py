@@ -136,6 +136,9 @@ class _Trial:
         except (ValueError, TypeError, AttributeError, KeyError) as error:
             reason = f"it asks for more than keyspan's attention does ({error})"
             raise _refusal(self.model, reason) from error
+        except IndexError as error:
+            reason = f"it cannot take the {2 * _LENGTH - 1} tokens that would check it ({error})"
+            raise _refusal(self.model, reason) from error
         return self._packing(alone)._replace(reads_padding=sides)
 
     def _documents(self) -> list[list[int]]:
