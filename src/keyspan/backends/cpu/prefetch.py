@@ -22,6 +22,16 @@ def emit_prefetch(b: Builder, at: Value) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
+_prefetch = primitive(types.void(i64))(emit_prefetch)
+
+
+@inner
+def fetch(start: int, end: int) -> None:
+    """Start to fetch a few cache lines now."""
+    for at in range(start & -_CACHE_LINE, end, _CACHE_LINE):
+        _prefetch(at)
+
+
 @inner
 def forget(wishes: int) -> None:
     """Leave only the bottom wish: for the list itself, for ever."""

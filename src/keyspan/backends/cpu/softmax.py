@@ -15,6 +15,7 @@ from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import COUNTERS, TENSOR, Record, describe, fields, packer, rows_of
 from keyspan.backends.cpu.matrix import Matrix, clear, floats, part, stage, unstage
 from keyspan.backends.cpu.pages import will_be_filled
+from keyspan.backends.cpu.prefetch import fetch
 from keyspan.backends.cpu.simd import (
     choose,
     read_byte,
@@ -39,6 +40,8 @@ _JOB = np.dtype(
 )
 _TYPE, _pack = numba.from_dtype(_JOB), packer(_JOB)
 _SHARE_CELLS = 2**16
+# Parts of short rows are no stream that a processor fetches ahead by itself.
+_SHORT_ROW, _ROWS_AHEAD = 2048, 6
 
 
 class Row(NamedTuple):
@@ -95,6 +98,9 @@ def _read(source: Matrix, row: Row, hidden: float, own: int) -> int:
     if source.kind != FLOAT32 or source.step != 4:
         stage(floats(own, 0), part(source, 0, row.start), 1, row.end - row.start, 1.0)
         at = own
+    if 0 < source.row <= _SHORT_ROW and source.step <= 4:
+        ahead = part(source, _ROWS_AHEAD, row.start).at
+        fetch(ahead, ahead + (row.end - row.start) * source.step)
     if row.bits:
         _hide(own, at, row, hidden)
     return own if row.bits else at
@@ -109,10 +115,8 @@ def _compute_row(job: Record, batch: int, head: int, query: int, own: int, size:
         rows_of(job.source, batch, head, query),
     )
     target, count = rows_of(job.target, batch, head, query), row.end - row.start
-    if row.start:
-        clear(target, 1, row.start)
-    if row.end < job.kv_len:
-        clear(part(target, 0, row.end), 1, job.kv_len - row.end)
+    if count < job.kv_len:  # all of it: the same aligned stores in each row cost less than two ends
+        clear(target, 1, job.kv_len)
     target, direct = part(target, 0, row.start), target.kind == FLOAT32 and row.bits == 0
     result = target.at if direct else own
     source_at = _read(source, row, 0.0 if job.upstream.at else -math.inf, own)
@@ -120,7 +124,7 @@ def _compute_row(job: Record, batch: int, head: int, query: int, own: int, size:
         upstream = _read(rows_of(job.upstream, batch, head, query), row, 0.0, own + size)
         slopes_row(result, source_at, upstream, count)
     else:
-        softmax_row(result, source_at, count)
+        softmax_row(result, source_at, count, own)
     if row.bits:
         _hide(own, own, row, 0.0)
     if not direct:

@@ -21,7 +21,8 @@ from keyspan.jit import inlined
 
 
 @inlined
-def softmax_row(target: int, scores: int, count: int) -> None:
+def softmax_row(target: int, scores: int, count: int, own: int) -> None:
+    """`own` is aligned scratch: reading back what was stored across cache lines is slow."""
     whole, rest = 4 * (count & -LANES), count & (LANES - 1)
     last = choose((1 << rest) - 1, read_some(FLOAT32, scores + whole, 4, rest), splat(-math.inf))
     peak = maximum(last, splat(LOWEST))
@@ -33,16 +34,16 @@ def softmax_row(target: int, scores: int, count: int) -> None:
     for at in range(0, together, TOGETHER * VECTOR):
         weights = exp_together(scores + at, VECTOR, peak)
         for i in range(TOGETHER):
-            store(target + at + i * VECTOR, weights[i])
+            store(own + at + i * VECTOR, weights[i])
         for i in range(0, TOGETHER, 2):
             total = total + (weights[i] + weights[i + 1])
     for at in range(together, whole, VECTOR):
         weight = exp(load(scores + at) - peak)
-        store(target + at, weight)
+        store(own + at, weight)
         total = total + weight
     inverse = splat(1.0) / maximum(splat(1.0), lane_sum(total))  # the peak alone gives 1
     for at in range(0, whole, VECTOR):
-        store(target + at, load(target + at) * inverse)
+        store(target + at, load(own + at) * inverse)
     write_some(FLOAT32, target + whole, last * inverse, rest)
 
 
