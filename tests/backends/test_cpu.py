@@ -47,6 +47,23 @@ def test_a_sequence_gives_the_same_bits_in_any_batch_and_from_any_form_of_mask(
         assert all(same_bits(got[name], together[name][1:2]) for name in got)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("length", "dim"), [(5, 64), (70, 33), (70, 64), (100, 200)])
+def test_a_row_with_one_key_gives_its_query_no_gradient(dtype, length, dim):
+    tensors, mask = qkv(1, 2, length, length, dim, dtype), ks.window(length, left=0, right=0)
+    got = results(ks.attention, tensors, mask=mask)
+    assert same_bits(got["out"], tensors["v"])
+    assert not got["q"].any()
+    assert not got["k"].any()
+
+
+@pytest.mark.parametrize("dim", [7, 64, 100])
+def test_any_strides_give_the_same_bfloat16_output(dim):
+    tensors = qkv(1, 2, 90, 90, dim, torch.bfloat16).values()
+    turned = [x.mT.contiguous().mT for x in tensors]
+    assert same_bits(ks.attention(*turned, ks.causal(90)), ks.attention(*tensors, ks.causal(90)))
+
+
 def test_calls_from_several_threads():
     calls = [random_call(seed, torch.float32, lengths=(1, 200)) for seed in range(8)]
 

@@ -31,6 +31,7 @@ from keyspan.backends.cpu.matrix import (
     stage,
     unstage,
 )
+from keyspan.backends.cpu.pairs import pair_lines
 from keyspan.backends.cpu.prefetch import forget, wish
 from keyspan.backends.cpu.room import ROOM, Room, rows_in, take_room
 from keyspan.backends.cpu.scores import (
@@ -38,13 +39,11 @@ from keyspan.backends.cpu.scores import (
     ZERO,
     Area,
     area_of,
-    dots,
     draw_dropout,
     hide,
     lanes_of,
     multiply,
     round_up,
-    score,
     with_bias,
 )
 from keyspan.backends.cpu.simd import (
@@ -57,7 +56,16 @@ from keyspan.backends.cpu.simd import (
     store,
     take_ticket,
 )
-from keyspan.backends.cpu.tiles import accumulate, keys_of, values_of, wish_for_keys, write_result
+from keyspan.backends.cpu.tiles import (
+    accumulate,
+    block_dots,
+    keys_of,
+    pack_queries,
+    score,
+    values_of,
+    wish_for_keys,
+    write_result,
+)
 from keyspan.jit import inner
 from keyspan.plan.layout import TILE
 
@@ -102,6 +110,26 @@ def add_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
 
 
 @inner
+def _sum_delta(job: Record, room: Room, rows: int) -> None:
+    """From the packed output and upstream.
+
+    Summed in the order of the products, it cancels exactly in a row that has one weight of 1.
+    Products in pairs are one piece, and add the second term of each pair first.
+    """
+    dim = job.v_dim + job.v_dim % 2
+    size, swap = (dim, LINE) if job.paired else (job.piece, 0)
+    for lane in range(0, 4 * rows, VECTOR):
+        delta = splat(0.0)
+        for d in range(0, dim, size):
+            piece = splat(0.0)
+            for place in range(lane + d * LINE, min(d + size, dim) * LINE, LINE):
+                at = place ^ swap
+                piece = fma(load(room.query_lanes + at), load(room.upstream_lanes + at), piece)
+            delta = delta + piece
+        store(room.delta + lane, delta)
+
+
+@inner
 def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
     """Bring in what a tile's blocks need of its rows. Are the queries and the upstream finite?"""
     batch, head, _, row, rows = tile[:5]
@@ -112,18 +140,14 @@ def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
     )
     finite = stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
     pack(room.upstream_lanes, upstream, rows, padded(job.v_dim), 1.0, via, 0)
-    # Summed in the order of the products, delta cancels exactly in a row that has one weight of 1.
     pack(room.query_lanes, rows_of(job.out, batch, head, row), rows, job.v_dim, 1.0, via, 0)
-    for lane in range(0, 4 * rows, VECTOR):
-        delta = splat(0.0)
-        for d in range(0, job.v_dim, job.piece):
-            piece = splat(0.0)
-            for at in range(lane + d * LINE, min(d + job.piece, job.v_dim) * LINE, LINE):
-                piece = fma(load(room.query_lanes + at), load(room.upstream_lanes + at), piece)
-            delta = delta + piece
-        store(room.delta + lane, delta)
+    _sum_delta(job, room, rows)
     finite &= stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
-    pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via, 0)
+    if job.paired:
+        pair_lines(room.upstream_lanes, rows, job.v_dim)
+        pack_queries(job, room, tile)
+    else:
+        pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via, 0)
     offset = per_row(job, batch, head, row)
     stage(floats(room.peak, 0), floats(job.peak + offset, 0), 1, rows, 1.0)
     stage(floats(room.inverse, 0), floats(job.inverse + offset, 0), 1, rows, 1.0)
@@ -135,10 +159,9 @@ def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
 @inner
 def _weights_and_slopes(job: Record, room: Room, tile: Tile, keys: Matrix, block: Block) -> None:
     """Leave the weights after dropout in `room.scores`, and the scores' gradients in `slopes`."""
-    area, values = area_of(block), values_of(job, room, tile, block)
+    area, values = area_of(block), values_of(job, room, tile, block, job.paired)
     score(job, room, keys, block)
-    slopes, upstream = lanes_of(room.slopes, block), lanes_of(room.upstream_lanes, block)
-    dots(job, room, slopes, values, upstream, block.keys, block.rows, job.v_dim)
+    block_dots(job, room, room.slopes, values, room.upstream_lanes, block, job.v_dim)
     if job.dropout_threshold >= 0:
         draw_dropout(job, room, tile, block)
         multiply(room.slopes, room.keep, area)
@@ -175,11 +198,8 @@ def _add_to_keys(
 @inner
 def _visit(job: Record, room: Room, tile: Tile, block: Block, owned: Owned, careful: bool) -> None:
     """Add a block to the gradients that are owned."""
-    area, keys, marked = (
-        area_of(block),
-        keys_of(job, room, tile, block),
-        careful and block.words != 0,
-    )
+    area, marked = area_of(block), careful and block.words != 0
+    keys = keys_of(job, room, tile, block, job.paired)
     _weights_and_slopes(job, room, tile, keys, block)
     key = max(block.key, owned.key)
     count = min(block.key + block.keys, owned.key_end) - key
@@ -193,6 +213,7 @@ def _visit(job: Record, room: Room, tile: Tile, block: Block, owned: Owned, care
     if count > 0:
         _add_to_keys(job, room, block, owned, key, count, marked)
     if owned.row <= tile.row < owned.row_end:
+        keys = keys_of(job, room, tile, block, 0) if job.paired else keys
         accumulate(room, room.slopes, keys, job.dim, block, ADD, marked)
 
 

@@ -144,7 +144,7 @@ def _attend_block(job: Record, room: Room, tile: Tile, block: Block, state: Matr
     if partial or block.keys % LANES:
         hide(room.scores, area, room.words, 8, NEGATIVE_INFINITY)
     _fold_into_softmax(room, area, state)
-    values = values_of(job, room, tile, block)
+    values = values_of(job, room, tile, block, 0)
     marked = partial and not all_finite(values, block.keys, job.v_dim)
     if marked:
         hide(room.scores, area, room.words, 8, MARK)

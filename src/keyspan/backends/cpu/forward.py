@@ -16,11 +16,10 @@ from keyspan.backends.cpu.matrix import (
     LINE,
     all_finite,
     floats,
-    pack,
     unstage,
 )
 from keyspan.backends.cpu.prefetch import forget, wish
-from keyspan.backends.cpu.room import ROOM, Room, rows_in, take_room
+from keyspan.backends.cpu.room import ROOM, Room, take_room
 from keyspan.backends.cpu.scores import (
     AREA,
     LOWEST,
@@ -32,11 +31,18 @@ from keyspan.backends.cpu.scores import (
     inverse_total,
     multiply,
     round_up,
-    score,
     with_bias,
 )
 from keyspan.backends.cpu.simd import VECTOR, fma, load, maximum, splat, store, take_ticket
-from keyspan.backends.cpu.tiles import accumulate, keys_of, values_of, wish_for_keys, write_result
+from keyspan.backends.cpu.tiles import (
+    accumulate,
+    keys_of,
+    pack_queries,
+    score,
+    values_of,
+    wish_for_keys,
+    write_result,
+)
 from keyspan.jit import inner
 
 _SHARES = 24  # of the work, for each thread: enough that none waits long for the last
@@ -69,14 +75,14 @@ def fold_into_softmax(room: Room, area: Area) -> None:
 @inner
 def _attend_block(job: Record, room: Room, tile: Tile, block: Block, careful: bool) -> None:
     area = area_of(block)
-    score(job, room, keys_of(job, room, tile, block), block)
+    score(job, room, keys_of(job, room, tile, block, job.paired), block)
     if block.words:
         hide(room.scores, area, block.words, block.step, NEGATIVE_INFINITY)
     fold_into_softmax(room, area)
     if job.dropout_threshold >= 0:
         draw_dropout(job, room, tile, block)
         multiply(room.scores, room.keep, area)
-    values = values_of(job, room, tile, block)
+    values = values_of(job, room, tile, block, 0)
     marked = careful and block.words != 0 and not all_finite(values, block.keys, job.v_dim)
     if marked:
         hide(room.scores, area, block.words, block.step, MARK)
@@ -108,8 +114,7 @@ def _attend_blocks(job: Record, room: Room, tile: Tile, careful: bool) -> bool:
 @inner
 def _attend_tile(job: Record, room: Room, tile: Tile) -> None:
     if tile.stretch != tile.stop:
-        queries, via = rows_of(job.q, tile.batch, tile.head, tile.row), rows_in(room, room.via, 0)
-        pack(room.query_lanes, queries, tile.rows, job.dim, job.scale, via, 0)
+        pack_queries(job, room, tile)
     for careful in (False, True):  # clean input pays for no care
         if _attend_blocks(job, room, tile, careful):
             break

@@ -15,6 +15,7 @@ from keyspan.backends.contract import Gradients, Problem, Result, Upstream
 from keyspan.backends.cpu import threads
 from keyspan.backends.cpu.codegen import kernel
 from keyspan.backends.cpu.formats import KINDS
+from keyspan.backends.cpu.host import MULTIPLIES_PAIRS
 from keyspan.backends.cpu.matrix import Matrix, matrix
 from keyspan.backends.cpu.room import room_bytes
 from keyspan.jit import inner
@@ -41,6 +42,7 @@ _JOB = np.dtype(
         *fields("threads scratch room"),
         *fields("batch heads kv_heads q_len kv_len dim v_dim"),
         *fields("piece"),  # how many terms of a dot product are summed at once
+        *fields("paired"),  # whether dot products are taken in `pairs`
         *fields("tiles stretches words tiles_per_head plan_batch plan_head"),  # steps in tiles
         *fields("scale softcap dropout_rescale", np.float64),
         *fields("dropout_threshold seed sinks peak total"),  # the threshold is -1 without dropout
@@ -135,6 +137,8 @@ def launch(
             *(team, scratch.data_ptr(), room),
             *(batch, heads, kv_heads, q_len, kv_len, dim, v_dim),
             32 if q_len < GRAIN or kv_len < GRAIN else 64,  # PyTorch's short products round less
+            # The backward pass must find the bits of `decode`'s scores, which has no pairs.
+            MULTIPLIES_PAIRS and q_len > GRAIN and q.dtype == torch.bfloat16,
             *plan.addresses,
             *(per_head, plan_heads * per_head * (plan_batch > 1), per_head * (plan_heads > 1)),
             *(scale, softcap, dropout.rescale(rate)),

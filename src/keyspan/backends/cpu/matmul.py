@@ -15,6 +15,7 @@ from keyspan.backends.cpu.codegen import (
     F32,
     I64,
     Builder,
+    Function,
     Value,
     call,
     opaque,
@@ -54,19 +55,18 @@ def _across(b: Builder, base: Value, width: int) -> list[Value]:
     return [b.add(base, I64(v * VECTOR)) for v in range(width)]
 
 
-def _emit_step(b: Builder, sums: Cells, xs: list[Value], ys: list[Value], marked: bool) -> None:
+def _emit_marked_fma(b: Builder, x: Value, y: Value, total: Value) -> Value:
+    hidden = b.icmp_signed("==", b.bitcast(x, INTS), constant(MARK, INTS))
+    return b.select(hidden, total, emit_fma(b, x, y, total))
+
+
+def _emit_step(b: Builder, sums: Cells, xs: list[Value], ys: list[Value], fma: Function) -> None:
     """Add the outer product of the numbers at `xs` and the vectors at `ys`."""
     vectors = [emit_load(b, y) for y in ys]
     for at, row in zip(xs, sums, strict=True):
         x = emit_splat(b, emit_load(b, at, F32))
         for y, total in zip(vectors, row, strict=True):
-            new = emit_fma(b, x, y, b.load(total))
-            if marked:
-                weight = b.bitcast(x, INTS)
-                new = b.select(
-                    b.icmp_signed("==", weight, constant(MARK, INTS)), b.load(total), new
-                )
-            b.store(new, total)
+            b.store(fma(b, x, y, b.load(total)), total)
 
 
 def _emit_finish(b: Builder, sums: Cells, homes: Cells, places: list[Value], keep: Value) -> None:
@@ -84,7 +84,7 @@ def _emit_finish(b: Builder, sums: Cells, homes: Cells, places: list[Value], kee
         emit_store(b, home, b.load(total))
 
 
-def _strip(height: int, width: int, marked: bool = False, pace: int = 1) -> Any:
+def strip(height: int, width: int, fma: Function = emit_fma, pace: int = 1) -> Any:
     """A product for `width` vectors of C, which holds `height` of their rows in registers at once.
 
     Where the rows run out, the last one is computed and stored more than once. Each step
@@ -111,7 +111,7 @@ def _strip(height: int, width: int, marked: bool = False, pace: int = 1) -> Any:
                     )
                 offset = opaque(b, b.mul(index, x_step))  # one for all rows, not a counter each
                 xs = [b.add(row, offset) for row in x_rows]
-                _emit_step(b, sums, xs, _across(b, _at(b, y, y_row, index), width), marked)
+                _emit_step(b, sums, xs, _across(b, _at(b, y, y_row, index), width), fma)
             _emit_finish(
                 b, sums, [_across(b, _at(b, c, c_row, r), width) for r in places], places, keep
             )
@@ -120,10 +120,10 @@ def _strip(height: int, width: int, marked: bool = False, pace: int = 1) -> Any:
 
 
 _WIDEST = 4 if REGISTERS == 32 else 3
-_strip1, _strip2 = _strip(8, 1), _strip(8 if REGISTERS == 32 else 6, 2)
-_strip3, _strip4, _one_row = _strip(4, 3), _strip(4, 4), _strip(1, 4, pace=LANES // 4)
-_low4 = _strip(4, 4, pace=LANES // 4)
-_low2, _marked = _strip(4, 2), _strip(4, 1, marked=True)
+_strip1, _strip2 = strip(8, 1), strip(8 if REGISTERS == 32 else 6, 2)
+_strip3, _strip4, _one_row = strip(4, 3), strip(4, 4), strip(1, 4, pace=LANES // 4)
+_low4 = strip(4, 4, pace=LANES // 4)
+_low2, _marked = strip(4, 2), strip(4, 1, _emit_marked_fma)
 
 
 @shared(MATRIX, MATRIX, MATRIX, i64, i64, i64, i64, types.boolean, i64)

@@ -104,6 +104,13 @@ def multiply(target: int, factors: int, area: Area) -> None:
             store(target + at, load(target + at) * load(factors + at))
 
 
+@shared(i64, f32, AREA)
+def scale(target: int, factor: float, area: Area) -> None:
+    for lane in range(4 * area.lane, 4 * area.lane + area.vectors * VECTOR, VECTOR):
+        for at in range(target + lane, target + lane + area.lines * LINE, LINE):
+            store(at, load(at) * splat(factor))
+
+
 @inner
 def round_up(scores: int, lines: int) -> None:
     """Add hidden scores to a column of vectors, until `exp_together` can take it in whole steps."""
@@ -154,14 +161,6 @@ def dots(
     for d in range(0, dim, job.piece):
         keep, depth = ADD if d else OVERWRITE, min(job.piece, dim - d)
         matmul(c, part(a, 0, d), part(b, d, 0), rows, columns, depth, keep, False, room.wishes)
-
-
-@inner
-def score(job: Record, room: Room, keys: Matrix, block: Block) -> None:
-    """A block's scores, hidden ones included, from the packed queries."""
-    scores, queries = lanes_of(room.scores, block), lanes_of(room.query_lanes, block)
-    dots(job, room, scores, keys, queries, block.keys, block.rows, job.dim)
-    adjust(job, room, area_of(block))
 
 
 @shared(JOB, ROOM, TILE_TYPE, BLOCK_TYPE)

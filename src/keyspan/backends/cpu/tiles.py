@@ -3,23 +3,65 @@
 from keyspan.backends.cpu.blocks import Block, Tile, extent
 from keyspan.backends.cpu.job import Record, rows_of
 from keyspan.backends.cpu.matmul import OVERWRITE, matmul
-from keyspan.backends.cpu.matrix import Matrix, clear, padded, part, readable, transposed, unstage
+from keyspan.backends.cpu.matrix import (
+    Matrix,
+    clear,
+    pack,
+    padded,
+    part,
+    readable,
+    transposed,
+    unstage,
+)
+from keyspan.backends.cpu.pairs import pair_dots, pair_lines
 from keyspan.backends.cpu.prefetch import wish
 from keyspan.backends.cpu.room import KEYS, Room, rows_in
-from keyspan.backends.cpu.scores import lanes_of
+from keyspan.backends.cpu.scores import adjust, area_of, dots, lanes_of, scale
 from keyspan.jit import inner
 
 
 @inner
-def keys_of(job: Record, room: Room, tile: Tile, block: Block) -> Matrix:
+def keys_of(job: Record, room: Room, tile: Tile, block: Block, paired: int) -> Matrix:
+    """A block's keys: as they are for products in pairs, else as float32."""
     keys = rows_of(job.k, tile.batch, tile.kv_head, block.key)
-    return readable(keys, block.keys, job.dim, rows_in(room, room.keys, 0))
+    return keys if paired else readable(keys, block.keys, job.dim, rows_in(room, room.keys, 0))
 
 
 @inner
-def values_of(job: Record, room: Room, tile: Tile, block: Block) -> Matrix:
+def values_of(job: Record, room: Room, tile: Tile, block: Block, paired: int) -> Matrix:
     values = rows_of(job.v, tile.batch, tile.kv_head, block.key)
-    return readable(values, block.keys, job.v_dim, rows_in(room, room.values, 0))
+    via = rows_in(room, room.values, 0)
+    return values if paired else readable(values, block.keys, job.v_dim, via)
+
+
+@inner
+def pack_queries(job: Record, room: Room, tile: Tile) -> None:
+    """Scaled, they would no longer be bfloat16s, so pairs leave that to `score`."""
+    queries, via = rows_of(job.q, tile.batch, tile.head, tile.row), rows_in(room, room.via, 0)
+    pack(room.query_lanes, queries, tile.rows, job.dim, 1.0 if job.paired else job.scale, via, 0)
+    if job.paired:
+        pair_lines(room.query_lanes, tile.rows, job.dim)
+
+
+@inner
+def block_dots(
+    job: Record, room: Room, target: int, rows: Matrix, lanes: int, block: Block, dim: int
+) -> None:
+    """The dot products of `rows`, one for each key of a block, with the tile's packed `lanes`."""
+    c, b = lanes_of(target, block), lanes_of(lanes, block)
+    if job.paired:
+        pair_dots(c, rows, b, block.keys, block.rows, dim, rows_in(room, room.via, 0), room.wishes)
+    else:
+        dots(job, room, c, rows, b, block.keys, block.rows, dim)
+
+
+@inner
+def score(job: Record, room: Room, keys: Matrix, block: Block) -> None:
+    """A block's scores, hidden ones included, from the packed queries."""
+    block_dots(job, room, room.scores, keys, room.query_lanes, block, job.dim)
+    if job.paired:
+        scale(room.scores, job.scale, area_of(block))
+    adjust(job, room, area_of(block))
 
 
 @inner
