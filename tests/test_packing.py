@@ -1,5 +1,8 @@
 """Masks as arguments, intermediates and results of compiled functions."""
 
+import sys
+import weakref
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -8,6 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import keyspan as ks
 from keyspan import Mask, builders
+from keyspan.mask import spans_of
+from keyspan.packing import unpack
 
 
 @pytest.fixture(autouse=True)
@@ -175,3 +180,14 @@ def test_inductor():
         x = torch.randn(2, 2, 30, 8)
         torch.testing.assert_close(with_gradient(fast, x, *rest), with_gradient(step, x, *rest))
     assert counter.frame_count == 1
+
+
+def test_a_dropped_mask_frees_its_spans_and_runs_no_python_that_could_swallow_ctrl_c():
+    mask, events = ks.causal(9), []
+    spans = weakref.ref(unpack(mask._packed.detach()))
+    assert spans() is spans_of(mask)
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    del mask
+    sys.setprofile(None)
+    assert "call" not in events
+    assert spans() is None

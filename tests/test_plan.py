@@ -13,6 +13,7 @@ from keyspan.mask import spans_of
 from keyspan.plan import plan_of
 from keyspan.plan.layout import FULL, TILE
 from tests.masks import composed
+from tests.support import run_python
 
 GRAINS = (1, 8, 16, 64)
 
@@ -98,3 +99,27 @@ def test_size_is_linear(make):
     for n in (2**12, 2**18):
         plan = plan_of(spans_of(make(n)), 16)
         assert plan.tiles.nbytes + plan.stretches.nbytes + plan.words.nbytes <= 32 * n
+
+
+def test_ctrl_c_while_planning_is_a_keyboard_interrupt():
+    code = """
+    import signal, torch
+    from keyspan.plan import plan_of
+    from keyspan.plan.blocks import Blocks
+    from keyspan.plan.columns import tree_of
+
+    cells = (torch.rand(1, 1, 2048, 2048) < 0.5).expand(16, 1, -1, -1)
+    plan = plan_of(cells, 64)
+    blocks = Blocks(plan)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for step in (lambda: plan_of(cells, 16), lambda: Blocks(plan), lambda: tree_of(blocks)):
+        step()
+        for tries in range(1, 21):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, tries * 1e-4)
+                while True:
+                    step()
+            except KeyboardInterrupt:
+                print(end=".")
+    """
+    assert run_python(code) == "." * 60

@@ -35,7 +35,11 @@ def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
 
 
 def entry(function: Callable[..., Any]) -> Any:
-    """A function that Python calls. Its first call compiles it, or loads it from disk."""
+    """A function that Python calls. Its first call compiles it, or loads it from disk.
+
+    It must fill arrays that it is given, and return only numbers. To return an array Numba runs
+    Python code, in which a Ctrl-C would turn into a SystemError.
+    """
     return _cached(functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True), function)
 
 

@@ -1,7 +1,6 @@
 """How spans travel through PyTorch: as one int32 tensor, past operators that are not traced."""
 
 import functools
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
@@ -13,8 +12,9 @@ from keyspan.spans import Array, Spans, parse
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
-# By storage, so that the spans and their plans are found again behind `detach` and the dispatcher.
-_known: weakref.WeakKeyDictionary[Any, tuple[Spans, Hashable]] = weakref.WeakKeyDictionary()
+# Spans are noted on their storage, so that they and their plans are found again behind `detach` and
+# the dispatcher. Not in a weak dictionary, whose callback would swallow a Ctrl-C.
+_NOTE = "_keyspan"
 
 
 def pack(spans: Spans) -> Tensor:
@@ -26,17 +26,17 @@ def pack(spans: Spans) -> Tensor:
     # What torch._dynamo.maybe_mark_dynamic(packed, 0) sets, without the second that it takes to
     # import: the number of spans must not be a reason to recompile.
     packed.__dict__.update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
-    _known[packed.untyped_storage()] = spans, (0, 0, (1,), len(spans.packed))  # its `_stamp`
+    vars(packed.untyped_storage())[_NOTE] = spans, (0, 0, (1,), len(spans.packed))  # its `_stamp`
     return packed
 
 
 def unpack(packed: Tensor) -> Spans:
     """The spans that a tensor stands for. One that `pack` did not make is checked, once."""
-    storage, stamp = packed.untyped_storage(), _stamp(packed)
-    spans, known = _known.get(storage, (None, None))
+    notes, stamp = vars(packed.untyped_storage()), _stamp(packed)
+    spans, known = notes.get(_NOTE, (None, None))
     if spans is None or known != stamp:
         spans = read(packed)
-        _known[storage] = spans, stamp
+        notes[_NOTE] = spans, stamp
     return spans
 
 

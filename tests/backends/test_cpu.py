@@ -174,8 +174,8 @@ def test_forked_workers_and_ctrl_c():
         assert (ks.attention(q, q, q, mask).numpy() == want.numpy()).all()
 
     def interrupt_and_check():
-        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
         try:
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
             while True:
                 ks.attention(q, q, q, ks.causal(700))
         except KeyboardInterrupt:

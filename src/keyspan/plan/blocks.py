@@ -30,7 +30,11 @@ class Blocks:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.shape, self.tiles_per_head = plan, plan.shape, plan.tiles_per_head
         self.tiles, self.columns = len(plan.tiles) - 1, -(-plan.shape[3] // TILE)
-        self.runs, self.words = _align(plan.tiles, plan.stretches, plan.words, plan.shape[2])
+        stretches, source = plan.stretches, plan.words
+        runs = np.empty(3 * len(stretches) + len(source) // TILE + 1, RUN_FIELDS)
+        words = np.empty(len(source) + (2 * TILE + 1) * len(stretches) + TILE + 2, np.int64)
+        used = _align(plan.tiles, stretches, source, plan.shape[2], runs, words)
+        self.runs, self.words = runs[: used[0]].copy(), words[: used[1]].copy()
         self._derived: dict[Hashable, Any] = {}
 
     def cached(self, key: Hashable, derive: Callable[[], T]) -> T:
@@ -72,10 +76,10 @@ def _close(runs: Array, words: Array, used: Array, tile: int, column: int, real:
 
 
 @entry
-def _align(tiles: Array, stretches: Array, source: Array, q_len: int) -> tuple[Array, Array]:
-    """The runs and words of a plan whose grain is the whole tile."""
-    runs = np.empty(3 * len(stretches) + len(source) // TILE + 1, RUN_FIELDS)
-    words = np.empty(len(source) + (2 * TILE + 1) * len(stretches) + TILE + 2, np.int64)
+def _align(
+    tiles: Array, stretches: Array, source: Array, q_len: int, runs: Array, words: Array
+) -> tuple[int, int]:
+    """Write the runs and words of a plan whose grain is the whole tile. Return how many."""
     used, per_head = np.array([0, 2]), (q_len + TILE - 1) // TILE
     words[ALL], words[NONE] = -1, 0
     for tile in range(len(tiles) - 1):
@@ -103,4 +107,4 @@ def _align(tiles: Array, stretches: Array, source: Array, q_len: int) -> tuple[A
                 key = stop
         if opened >= 0:
             _close(runs, words, used, tile, opened, real)
-    return runs[: used[0]].copy(), words[: used[1]].copy()
+    return used[0], used[1]

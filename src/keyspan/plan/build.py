@@ -11,7 +11,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from keyspan.jit import entry, inner
 from keyspan.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS
-from keyspan.spans import Array
+from keyspan.spans import Array, Shape
 
 _LONG = 64  # this many keys with one word share it, so a plan does not grow with the keys
 _SHORT = 8  # fewer keys than this cost less in their neighbours' stretch than in their own
@@ -145,51 +145,74 @@ def _cut(
     return cells
 
 
-@inner
-def _with_room(array: Array, used: int, more: int) -> Array:
-    if used + more <= len(array):
-        return array
-    grown = np.empty(2 * (used + more), array.dtype)
-    for i in range(used):
-        grown[i] = array[i]
-    return grown
-
-
 @entry
-def build(
-    shape: tuple[int, int, int, int], grain: int, spans: Any, cells: Any
-) -> tuple[Array, Array, Array]:
-    """The tiles, stretches and words of a mask, which is one of two and the other `None`.
+def _fill(
+    shape: Shape,
+    grain: int,
+    spans: Any,
+    cells: Any,
+    tile: int,
+    tiles: Array,
+    stretches: Array,
+    words: Array,
+    written: int,
+) -> tuple[int, int, int, int]:
+    """Go on from `tile`, with `written` words, until done or out of room.
 
-    `spans` is `(first, starts, ends)`. `cells` is flat bytes and their batch, head and row steps.
+    Return the tile reached, the words written, and the room that stretches and words need.
     """
-    batch, heads, q_len, kv_len = shape
-    per_head = (q_len + TILE - 1) // TILE
-    count = batch * heads * per_head
-    tiles, used = np.empty(count + 1, TILE_FIELDS), np.zeros(2, np.int64)
-    stretches, words = np.empty(4 * count, STRETCH_FIELDS), np.empty(1024, np.int64)
-    changes, work = np.empty(0, np.int64), 0
+    _, heads, q_len, kv_len = shape
+    per_head, changes = (q_len + TILE - 1) // TILE, np.empty((0, 2), np.int64)
+    used = np.zeros(2, np.int64)
+    used[0], used[1] = tiles[tile].stretch, written
     if spans is not None:
         state = np.zeros((3, _SWEEP), np.int64)
     if cells is not None:
         line = np.empty(kv_len + 1, np.int64)
-    for tile in range(count):
+    while tile + 1 < len(tiles):
         head, row = tile // per_head, tile % per_head * TILE
         rows, most = min(TILE, q_len - row), kv_len + 1
         if spans is not None:
             row += head * q_len
             most = min(most, 2 * (spans[0][row + rows] - spans[0][row]))
-        changes = _with_room(changes, np.int64(0), 2 * most)
-        pairs = changes[: 2 * most].reshape(most, 2)
+        if most > len(changes):
+            changes = np.empty((2 * most, 2), np.int64)
         if spans is not None:
-            found = _changes_of_spans(spans[0], spans[1], spans[2], row, rows, pairs, state)
+            found = _changes_of_spans(spans[0], spans[1], spans[2], row, rows, changes, state)
         if cells is not None:
             flat, batch_step, head_step, row_step = cells
             at = head // heads * batch_step + head % heads * head_step + row * row_step
-            found = _changes_of_cells(flat[at:], row_step, rows, pairs, line)
-        stretches = _with_room(stretches, used[0], 2 * found + 1)
-        words = _with_room(words, used[1], min(kv_len, _LONG * found) + 1)
-        tiles[tile].stretch, tiles[tile].work = used[0], work
-        work += _TILE_WORK + _cut(pairs, found, rows, grain, stretches, words, used)
-    tiles[count].stretch, tiles[count].work = used[0], work
-    return tiles, stretches[: used[0]], words[: used[1]]
+            found = _changes_of_cells(flat[at:], row_step, rows, changes, line)
+        room = used[0] + 2 * found + 1, used[1] + min(kv_len, _LONG * found) + 1
+        if room[0] > len(stretches) or room[1] > len(words):
+            return tile, used[1], room[0], room[1]
+        work = _TILE_WORK + _cut(changes, found, rows, grain, stretches, words, used)
+        tile += 1
+        tiles[tile].stretch, tiles[tile].work = used[0], tiles[tile - 1].work + work
+    return tile, used[1], used[0], used[1]
+
+
+def _with_room(array: Array, size: int) -> Array:
+    if size <= len(array):
+        return array
+    grown = np.empty(2 * size, array.dtype)
+    grown.view(np.int64)[: array.nbytes // 8] = array.view(np.int64)
+    return grown
+
+
+def build(shape: Shape, grain: int, spans: Any, cells: Any) -> tuple[Array, Array, Array]:
+    """The tiles, stretches and words of a mask, which is one of two and the other `None`.
+
+    `spans` is `(first, starts, ends)`. `cells` is flat bytes and their batch, head and row steps.
+    """
+    count = shape[0] * shape[1] * ((shape[2] + TILE - 1) // TILE)
+    tiles, tile, written = np.zeros(count + 1, TILE_FIELDS), 0, 0
+    stretches = np.empty(8 * count + 8 * TILE, STRETCH_FIELDS)  # enough for the usual masks
+    words = np.empty(2 * TILE * count + _LONG * TILE, np.int64)
+    while True:
+        tile, written, most_stretches, most_words = _fill(
+            shape, grain, spans, cells, tile, tiles, stretches, words, written
+        )
+        if tile == count:
+            return tiles, stretches[:most_stretches], words[:written]
+        stretches, words = _with_room(stretches, most_stretches), _with_room(words, most_words)

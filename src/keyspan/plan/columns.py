@@ -33,10 +33,13 @@ def tree_of(blocks: Blocks) -> Tree:
     widths = [blocks.columns]
     while widths[-1] > 1:
         widths.append(-(-widths[-1] // FANOUT))
-    lists = _lists(
-        blocks.runs, np.array(widths), blocks.shape[2], blocks.shape[0] * blocks.shape[1]
-    )
-    return Tree(len(widths), sum(widths), *lists)
+    batch, heads, q_len, _ = blocks.shape
+    first = np.zeros(2 * batch * heads * sum(widths) + 2, np.int64)
+    _sweep(blocks.runs, np.array(widths), q_len, first[2:], None)
+    first = first.cumsum()
+    entries = np.empty((first[-1], 3), np.int64)
+    _sweep(blocks.runs, np.array(widths), q_len, first[1:], entries)
+    return Tree(len(widths), sum(widths), first[:-1], entries)
 
 
 @inner
@@ -55,25 +58,16 @@ def _cover(low: int, high: int, widths: Array, nodes: Array) -> int:
 
 
 @entry
-def _lists(runs: Array, widths: Array, q_len: int, heads: int) -> tuple[Array, Array]:
-    """A counting sort of the runs by node: the first sweep counts, and the second places."""
+def _sweep(runs: Array, widths: Array, q_len: int, first: Array, entries: Array | None) -> None:
+    """Half of a counting sort of the runs by node: count them, or place them in `entries`."""
     per_head, size = (q_len + TILE - 1) // TILE, widths.sum()
-    first, nodes = (
-        np.zeros(2 * heads * size + 2, np.int64),
-        np.empty(2 * FANOUT * len(widths), np.int64),
-    )
-    entries = np.empty((0, 3), np.int64)
-    for placing in (False, True):
-        for run in runs:
-            head, row = run.tile // per_head, run.tile % per_head * TILE
-            partial = run.word != ALL or row + TILE > q_len
-            for i in range(_cover(run.column, run.column + run.count, widths, nodes)):
-                slot = 2 * (head * size + nodes[i]) + partial + 2 - placing
-                if placing:
-                    new = entries[first[slot]]
-                    new[0], new[1], new[2] = row, run.word - run.column * TILE * run.step, run.step
-                first[slot] += 1
-        if not placing:
-            first = first.cumsum()
-            entries = np.empty((first[-1], 3), np.int64)
-    return first[:-1], entries
+    nodes = np.empty(2 * FANOUT * len(widths), np.int64)
+    for run in runs:
+        head, row = run.tile // per_head, run.tile % per_head * TILE
+        partial = run.word != ALL or row + TILE > q_len
+        for i in range(_cover(run.column, run.column + run.count, widths, nodes)):
+            slot = 2 * (head * size + nodes[i]) + partial
+            if entries is not None:
+                new = entries[first[slot]]
+                new[0], new[1], new[2] = row, run.word - run.column * TILE * run.step, run.step
+            first[slot] += 1
