@@ -56,8 +56,9 @@ def read_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, S
     """The inputs after autocast, and the shape of their scores."""
     q, k, v = _read_each(q, k, v)
     (batch, heads, q_len, dim), (k_batch, kv_heads, kv_len, k_dim) = q.shape, k.shape
-    *v_rows, v_dim = v.shape
-    if k_batch != batch or k_dim != dim or v_rows != [batch, kv_heads, kv_len] or 0 in (dim, v_dim):
+    v_batch, v_heads, v_len, v_dim = v.shape
+    alike = batch == k_batch == v_batch and kv_heads == v_heads and kv_len == v_len
+    if not (alike and dim == k_dim and dim > 0 and v_dim > 0):
         raise ValueError(
             f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}. Give all one "
             "batch, q and k one dim, and k and v the same heads and length. No dim may be 0."

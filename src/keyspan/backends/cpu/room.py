@@ -1,5 +1,6 @@
 """One thread's scratch memory, and the record at its start that says where each area is."""
 
+import functools
 from typing import Any
 
 import numba
@@ -45,6 +46,7 @@ def _sizes(dim: int, v_dim: int) -> tuple[int, int, int]:
     return row, columns * LINE + _GAP, KEYS * row + _GAP
 
 
+@functools.lru_cache
 def room_bytes(dim: int, v_dim: int) -> int:
     _, lanes, rows = _sizes(dim, v_dim)
     return _FIXED_BYTES + _LANE_AREAS * lanes + _ROW_AREAS * rows
