@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import keyspan as ks
-from tests.support import qkv, random_call, results, run_python, same_bits
+from tests.support import assert_matches_reference, qkv, random_call, results, run_python, same_bits
+from tools import fuzz
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 linux = pytest.mark.skipif(platform.system() != "Linux", reason="uses Linux's calls")
@@ -55,6 +56,12 @@ def test_a_row_with_one_key_gives_its_query_no_gradient(dtype, length, dim):
     assert same_bits(got["out"], tensors["v"])
     assert not got["q"].any()
     assert not got["k"].any()
+
+
+@pytest.mark.parametrize("seed", [361, 3328, 6941])
+def test_calls_with_few_keys_that_the_long_random_run_found(seed):
+    tensors, options = random_call(seed, fuzz.DTYPES[seed % 4], fuzz.LENGTHS, fuzz.DIMS)
+    assert_matches_reference(ks.attention, tensors, **options)
 
 
 @pytest.mark.parametrize("dim", [7, 64, 100])

@@ -109,14 +109,18 @@ def test_error_of_causal_attention(attend, device, dtype, length, dim, spread):
 
 @pytest.mark.parametrize(
     ("sizes", "biased"),
-    [((1, 2, 70, 70, 32), True), ((2, 8, 3, 3, 256), False)],
-    ids=["trained bias", "short and wide"],
+    [((1, 2, 70, 70, 32), True), ((2, 8, 3, 3, 256), False), ((1, 2, 70, 2, 64), True)],
+    ids=["trained bias", "short and wide", "trained bias on two keys"],
 )
 def test_error_where_pytorch_is_at_its_most_exact(attend, device, dtype, sizes, biased):
     tensors = qkv(*sizes, dtype)
     if biased:
         tensors |= {"v": tensors["v"] + 3, "bias": torch.randn(sizes[:4]).to(dtype)}
     assert_error_is_at_most_twice_pytorchs(attend, device, tensors)
+
+
+def test_a_single_key_gives_its_queries_no_gradient_under_dropout(attend):
+    assert not results(attend, qkv(1, 2, 70, 1, 128), dropout=0.3)["q"].any()
 
 
 def test_the_same_seed_gives_the_same_bits(attend, dtype):

@@ -16,6 +16,10 @@ With `s` a row's visible scores, `e = exp(s - peak)` and `keep` dropout's factor
 
 `slope` is the gradient of the scores, and so of the bias. A row's softmax is saved as `peak` and
 `total`, not as their log-sum-exp, in which a large peak would swallow the total.
+
+`delta` is also `inverse * sum(e * keep * upstream.out @ vᵀ)`. In that form the rounding of those
+products cancels in `slope`, which matters where a row has few keys. PyTorch uses it where it has no
+fused kernel, so to stay within twice its error a back end does too, for tiles with few keys.
 """
 
 from typing import NamedTuple
@@ -38,6 +42,11 @@ class Problem(NamedTuple):
     scale: float
     softcap: float  # 0 is none
     dropout: float
+
+    @property
+    def unfused(self) -> bool:
+        """Whether PyTorch may have no fused kernel for it. See `delta` above."""
+        return self.bias is not None or self.seed is not None or self.q.shape[3] != self.v.shape[3]
 
 
 class Result(NamedTuple):

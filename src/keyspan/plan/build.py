@@ -10,14 +10,13 @@ import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from keyspan.jit import entry, inner
-from keyspan.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS
+from keyspan.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS, TILE_WORK
 from keyspan.spans import Array, Shape
 
 _LONG = 64  # this many keys with one word share it, so a plan does not grow with the keys
 _SHORT = 8  # fewer keys than this cost less in their neighbours' stretch than in their own
 _ROUND = 16  # a long stretch leaves its odd keys to the next one
 _SWEEP = 128  # keys whose changes are collected at once
-_TILE_WORK = 32 * TILE  # reading a tile's queries and writing its result, in cells
 _NEVER = 2**40
 
 
@@ -186,7 +185,7 @@ def _fill(
         room = used[0] + 2 * found + 1, used[1] + min(kv_len, _LONG * found) + 1
         if room[0] > len(stretches) or room[1] > len(words):
             return tile, used[1], room[0], room[1]
-        work = _TILE_WORK + _cut(changes, found, rows, grain, stretches, words, used)
+        work = TILE_WORK + _cut(changes, found, rows, grain, stretches, words, used)
         tile += 1
         tiles[tile].stretch, tiles[tile].work = used[0], tiles[tile - 1].work + work
     return tile, used[1], used[0], used[1]

@@ -8,6 +8,7 @@ tile sees a key. Keys in no stretch are hidden from the whole tile.
 import numpy as np
 
 TILE = 64
+TILE_WORK = 32 * TILE  # reading a tile's queries and writing its result, in cells
 
 # Tiles run over (batch, heads, queries). One more entry closes the last tile.
 TILE_FIELDS = np.dtype(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from keyspan.backends.cpu.blocks import Block, Tile, extent, first_block, next_block, tile_of
 from keyspan.backends.cpu.codegen import shared
+from keyspan.backends.cpu.delta import delta_from_keys, delta_from_output, needs_keys
 from keyspan.backends.cpu.formats import FLOAT32, read_some, write_some
 from keyspan.backends.cpu.functions import TOGETHER, exp_together
 from keyspan.backends.cpu.host import LANES
@@ -39,7 +40,6 @@ from keyspan.backends.cpu.scores import (
     ZERO,
     Area,
     area_of,
-    draw_dropout,
     hide,
     lanes_of,
     multiply,
@@ -58,11 +58,9 @@ from keyspan.backends.cpu.simd import (
 )
 from keyspan.backends.cpu.tiles import (
     accumulate,
-    block_dots,
     keys_of,
     pack_queries,
-    score,
-    values_of,
+    score_and_slope,
     wish_for_keys,
     write_result,
 )
@@ -110,26 +108,6 @@ def add_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
 
 
 @inner
-def _sum_delta(job: Record, room: Room, rows: int) -> None:
-    """From the packed output and upstream.
-
-    Summed in the order of the products, it cancels exactly in a row that has one weight of 1.
-    Products in pairs are one piece, and add the second term of each pair first.
-    """
-    dim = job.v_dim + job.v_dim % 2
-    size, swap = (dim, LINE) if job.paired else (job.piece, 0)
-    for lane in range(0, 4 * rows, VECTOR):
-        delta = splat(0.0)
-        for d in range(0, dim, size):
-            piece = splat(0.0)
-            for place in range(lane + d * LINE, min(d + size, dim) * LINE, LINE):
-                at = place ^ swap
-                piece = fma(load(room.query_lanes + at), load(room.upstream_lanes + at), piece)
-            delta = delta + piece
-        store(room.delta + lane, delta)
-
-
-@inner
 def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
     """Bring in what a tile's blocks need of its rows. Are the queries and the upstream finite?"""
     batch, head, _, row, rows = tile[:5]
@@ -140,8 +118,8 @@ def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
     )
     finite = stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
     pack(room.upstream_lanes, upstream, rows, padded(job.v_dim), 1.0, via, 0)
-    pack(room.query_lanes, rows_of(job.out, batch, head, row), rows, job.v_dim, 1.0, via, 0)
-    _sum_delta(job, room, rows)
+    if not needs_keys(job, tile):
+        delta_from_output(job, room, tile)
     finite &= stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
     if job.paired:
         pair_lines(room.upstream_lanes, rows, job.v_dim)
@@ -153,21 +131,9 @@ def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
     stage(floats(room.inverse, 0), floats(job.inverse + offset, 0), 1, rows, 1.0)
     if job.d_total:
         stage(floats(room.d_total, 0), floats(job.d_total + offset, 0), 1, rows, 1.0)
+    if needs_keys(job, tile):
+        delta_from_keys(job, room, tile)
     return finite
-
-
-@inner
-def _weights_and_slopes(job: Record, room: Room, tile: Tile, keys: Matrix, block: Block) -> None:
-    """Leave the weights after dropout in `room.scores`, and the scores' gradients in `slopes`."""
-    area, values = area_of(block), values_of(job, room, tile, block, job.paired)
-    score(job, room, keys, block)
-    block_dots(job, room, room.slopes, values, room.upstream_lanes, block, job.v_dim)
-    if job.dropout_threshold >= 0:
-        draw_dropout(job, room, tile, block)
-        multiply(room.slopes, room.keep, area)
-    differentiate_softmax(room, area)
-    if job.dropout_threshold >= 0:
-        multiply(room.scores, room.keep, area)
 
 
 @inner
@@ -200,7 +166,10 @@ def _visit(job: Record, room: Room, tile: Tile, block: Block, owned: Owned, care
     """Add a block to the gradients that are owned."""
     area, marked = area_of(block), careful and block.words != 0
     keys = keys_of(job, room, tile, block, job.paired)
-    _weights_and_slopes(job, room, tile, keys, block)
+    score_and_slope(job, room, tile, keys, block)
+    differentiate_softmax(room, area)
+    if job.dropout_threshold >= 0:
+        multiply(room.scores, room.keep, area)
     key = max(block.key, owned.key)
     count = min(block.key + block.keys, owned.key_end) - key
     if job.d_bias.at and count > 0:

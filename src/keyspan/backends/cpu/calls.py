@@ -63,5 +63,6 @@ def backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gr
     dims = [x.shape[3] for x in gradients[1:3] if x.dtype != torch.float32 or x.shape[3] % LANES]
     spare = 64 * math.ceil(kv_len / parts) * sum(math.ceil(dim / 16) for dim in dims)
     will_be_filled(*gradients[:3])
-    extra = parts, 0, 0, order, batch_span, head_span, *backward_fields(upstream, gradients)
+    tensors = backward_fields(upstream, gradients)
+    extra = parts, 0, 0, order, batch_span, head_span, problem.unfused, *tensors
     launch(backward_kernel, problem, result, plan, team, extra, spare, (upstream, gradients))

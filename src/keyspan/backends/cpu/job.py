@@ -49,7 +49,8 @@ _JOB = np.dtype(
         *fields("q k v bias out", TENSOR),
         *fields("parts"),  # how many tasks share the work of one head
         *fields("folded partials"),  # decoding only
-        *fields("order batch_span head_span d_total inverse delta"),  # backward only, from here on
+        *fields("order batch_span head_span unfused"),  # backward only, from here on
+        *fields("d_total inverse delta"),
         *fields("d_out d_q d_k d_v d_bias", TENSOR),
     ]
 )

@@ -1,4 +1,4 @@
-"""What the forward and backward passes do alike for a tile."""
+"""The steps that several passes over a tile share."""
 
 from keyspan.backends.cpu.blocks import Block, Tile, extent
 from keyspan.backends.cpu.job import Record, rows_of
@@ -16,7 +16,15 @@ from keyspan.backends.cpu.matrix import (
 from keyspan.backends.cpu.pairs import pair_dots, pair_lines
 from keyspan.backends.cpu.prefetch import wish
 from keyspan.backends.cpu.room import KEYS, Room, rows_in
-from keyspan.backends.cpu.scores import adjust, area_of, dots, lanes_of, scale
+from keyspan.backends.cpu.scores import (
+    adjust,
+    area_of,
+    dots,
+    draw_dropout,
+    lanes_of,
+    multiply,
+    scale,
+)
 from keyspan.jit import inner
 
 
@@ -62,6 +70,17 @@ def score(job: Record, room: Room, keys: Matrix, block: Block) -> None:
     if job.paired:
         scale(room.scores, job.scale, area_of(block))
     adjust(job, room, area_of(block))
+
+
+@inner
+def score_and_slope(job: Record, room: Room, tile: Tile, keys: Matrix, block: Block) -> None:
+    """A block's scores, and in `room.slopes` the gradients of its weights before dropout."""
+    values = values_of(job, room, tile, block, job.paired)
+    score(job, room, keys, block)
+    block_dots(job, room, room.slopes, values, room.upstream_lanes, block, job.v_dim)
+    if job.dropout_threshold >= 0:
+        draw_dropout(job, room, tile, block)
+        multiply(room.slopes, room.keep, area_of(block))
 
 
 @inner

@@ -154,23 +154,27 @@ def _backward(
     call: _Pass, result: Result, upstream: Upstream, gradients: Gradients
 ) -> list[Tensor]:
     filled = [x.zero_() for x in gradients[:4] if x is not None]
-    saved = [call.by_row(x) for x in (result.out, result.peak, upstream.out, upstream.inverse)]
+    saved = [call.by_row(x) for x in (result.peak, upstream.out, upstream.inverse)]
     d_q, deltas = call.by_row(gradients.q), call.by_row(gradients.delta)
     for step in steps_of(call.problem):
-        out, peak, d_out, inverse = [call.rows(step, x) for x in saved]
-        delta = (d_out * out).sum(-1, keepdim=True)
-        step.place.put(deltas, delta[..., None])
-        shift = delta * inverse
-        if upstream.total is not None:
-            shift -= call.rows(step, call.by_row(upstream.total))
-        d_out = d_out * (inverse * dropout.rescale(call.problem.dropout))
+        peak, flowing, inverse = [call.rows(step, x) for x in saved]
+        d_out = flowing * (inverse * dropout.rescale(call.problem.dropout))
         q, k, s, tanh, hidden = call.scores(step, call.keys(step, call.k, mixed=True))
         e, kept = _clear(_exp_(s.sub_(peak)), hidden), call.kept(step)
         step.place.add(
             by_key(gradients.v), _per_key(e if kept is None else e * kept, d_out, hidden)
         )
         slope = _times(d_out, call.keys(step, call.v, mixed=False).mT)
-        slope = _clear((slope if kept is None else slope.mul_(kept)).sub_(shift).mul_(e), hidden)
+        slope = slope if kept is None else slope.mul_(kept)
+        if call.problem.unfused:
+            delta = (_clear(slope, hidden) * e).sum(-1, keepdim=True)
+        else:
+            delta = (flowing * call.rows(step, call.by_row(result.out))).sum(-1, keepdim=True)
+        step.place.put(deltas, delta[..., None])
+        shift = delta * inverse
+        if upstream.total is not None:
+            shift -= call.rows(step, call.by_row(upstream.total))
+        slope = _clear(slope.sub_(shift).mul_(e), hidden)
         if gradients.bias is not None:
             step.place.add(by_cell(gradients.bias, call.problem), slope)
         if tanh is not None:

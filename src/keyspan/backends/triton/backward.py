@@ -72,14 +72,10 @@ class KeySums(NamedTuple):
 
 @triton.jit
 def _queries(
-    call: Call, plan: Plan, saved: Saved, rows: Lines, C: tl.constexpr, FIRST: tl.constexpr = False
+    call: Call, plan: Plan, saved: Saved, rows: Lines, C: tl.constexpr, delta: tl.tensor = None
 ) -> Queries:
     d_out, numbers = load(saved.d_out, rows, C.v_dim, C.v_width), row_numbers(call, plan, rows)
-    if FIRST:
-        out = load(saved.out, rows, C.v_dim, C.v_width)
-        delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
-        tl.store(saved.delta + numbers, delta, rows.live)
-    else:
+    if delta is None:
         delta = tl.load(saved.delta + numbers, rows.live, 0.0)
     inverse = tl.load(saved.inverse + numbers, rows.live, 0.0)
     shift = inverse * delta
@@ -117,9 +113,10 @@ def _slopes(
 
 @triton.jit
 def _along_run(
-    call: Call, plan: Plan, run: Run, rows: Lines, queries: Queries, d_q: tl.tensor,
+    call: Call, plan: Plan, run: Run, rows: Lines, queries: Queries, sums: tl.tensor,
     C: tl.constexpr, PARTIAL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Add to the queries' gradient or, where `sums` is one number a row, add up the slopes."""
     for step in range(parts(run.end - run.start, C.keys)):
         key = run.start + step * C.keys + tl.arange(0, C.keys)
         lines = Lines(rows.batch, rows.head // call.group, key, (key < plan.kv_len) | (not PARTIAL))
@@ -127,11 +124,37 @@ def _along_run(
         visible = allowed(call, plan, run, block, PARTIAL)
         if call.cells is None or tl.max(visible.to(tl.int32)) > 0:
             keys = _keys(call, lines, C)
-            _weights, _outer, slopes, visible = _slopes(
+            _weights, outer, slopes, visible = _slopes(
                 call, block, visible, queries, keys, PARTIAL, 1
             )
-            d_q = mix(d_q, slopes, keys.k, visible, PARTIAL)
-    return d_q
+            if len(sums.shape) == 1:
+                sums += tl.sum(outer, 1)
+            else:
+                sums = mix(sums, slopes, keys.k, visible, PARTIAL)
+    return sums
+
+
+@triton.jit
+def _delta(
+    call: Call, plan: Plan, saved: Saved, rows: Lines, first: tl.tensor, last: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """In either of the forms that `contract` gives. Few keys are those of two blocks."""
+    out = load(saved.out, rows, C.v_dim, C.v_width).to(tl.float32)
+    delta = tl.sum(out * load(saved.d_out, rows, C.v_dim, C.v_width).to(tl.float32), 1)
+    if call.bias is not None or call.seed is not None or C.dim != C.v_dim:
+        keys = 0
+        for number in range(first, tl.minimum(last, first + 3)):
+            run = read_run(plan, number)
+            keys += run.end - run.start
+        if keys <= 2 * TILE:
+            delta = tl.full((C.rows,), 0, tl.float32)
+            read = _queries(call, plan, saved, rows, C, delta)
+            unshifted = Queries(read.q, read.d_out, read.peak, read.inverse, delta)
+            for number in range(first, last):
+                run = read_run(plan, number)
+                delta = _along_run(call, plan, run, rows, unshifted, delta, C, True)
+    return delta
 
 
 @triton.jit
@@ -139,11 +162,11 @@ def queries_kernel(call: Call, table: tl.tensor, saved: Saved, d_q: View, C: tl.
     call, saved = call, saved  # see View
     plan = read_plan(table)
     rows, row = own_rows(call, plan, C)
-    queries, sums = (
-        _queries(call, plan, saved, rows, C, True),
-        tl.full((C.rows, C.width), 0, tl.float32),
-    )
     first, last = runs_of(plan, rows.batch, rows.head, row)
+    delta = _delta(call, plan, saved, rows, first, last, C)
+    tl.store(saved.delta + row_numbers(call, plan, rows), delta, rows.live)
+    queries = _queries(call, plan, saved, rows, C, delta)
+    sums = tl.full((C.rows, C.width), 0, tl.float32)
     for number in range(first, last):
         run = read_run(plan, number)
         if call.bias is None and call.cells is None and (run.word == ALL) & (run.step == 0):
