@@ -60,7 +60,7 @@ def test_a_row_with_one_key_gives_its_query_no_gradient(dtype, length, dim):
 
 @pytest.mark.parametrize("seed", [361, 3328, 6941])
 def test_calls_with_few_keys_that_the_long_random_run_found(seed):
-    tensors, options = random_call(seed, fuzz.DTYPES[seed % 4], fuzz.LENGTHS, fuzz.DIMS)
+    tensors, options = fuzz.call_of(seed)
     assert_matches_reference(ks.attention, tensors, **options)
 
 

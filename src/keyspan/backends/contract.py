@@ -43,11 +43,6 @@ class Problem(NamedTuple):
     softcap: float  # 0 is none
     dropout: float
 
-    @property
-    def unfused(self) -> bool:
-        """Whether PyTorch may have no fused kernel for it. See `delta` above."""
-        return self.bias is not None or self.seed is not None or self.q.shape[3] != self.v.shape[3]
-
 
 class Result(NamedTuple):
     out: Tensor  # in q's dtype, or in sum_dtype
@@ -72,6 +67,11 @@ class Gradients(NamedTuple):
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which products of `dtype` are summed."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def unfused(q: Tensor, v: Tensor, bias: Tensor | None, seed: Tensor | None) -> bool:
+    """Whether PyTorch may have no fused kernel for these features, whatever the strides."""
+    return bias is not None or seed is not None or q.shape[3] != v.shape[3]
 
 
 def dense(mask: Spans | Tensor, device: torch.device) -> Tensor:

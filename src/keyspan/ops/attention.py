@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype
+from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype, unfused
 from keyspan.ops.common import backend_module, read_mask
 from keyspan.ops.operator import Operator
 
@@ -38,8 +38,8 @@ def _out_dtype(
     """Where PyTorch has no fused kernel, its gradients never see a rounded output. Nor may ours."""
     if q.itemsize > 2:
         return q.dtype
-    fused = q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1
-    return q.dtype if fused and bias is None and seed is None else torch.float32
+    fused = not unfused(q, v, bias, seed) and q.stride(3) == k.stride(3) == v.stride(3) == 1
+    return q.dtype if fused else torch.float32
 
 
 def _empty_result(*arguments: Any) -> Result:

@@ -154,16 +154,14 @@ def _fill(
     tiles: Array,
     stretches: Array,
     words: Array,
-    written: int,
-) -> tuple[int, int, int, int]:
-    """Go on from `tile`, with `written` words, until done or out of room.
+    used: Array,
+) -> tuple[int, int, int]:
+    """Go on from `tile` until done or out of room, counting stretches and words in `used`.
 
-    Return the tile reached, the words written, and the room that stretches and words need.
+    Return the tile reached, and the room that it needs for each.
     """
     _, heads, q_len, kv_len = shape
     per_head, changes = (q_len + TILE - 1) // TILE, np.empty((0, 2), np.int64)
-    used = np.zeros(2, np.int64)
-    used[0], used[1] = tiles[tile].stretch, written
     if spans is not None:
         state = np.zeros((3, _SWEEP), np.int64)
     if cells is not None:
@@ -184,18 +182,18 @@ def _fill(
             found = _changes_of_cells(flat[at:], row_step, rows, changes, line)
         room = used[0] + 2 * found + 1, used[1] + min(kv_len, _LONG * found) + 1
         if room[0] > len(stretches) or room[1] > len(words):
-            return tile, used[1], room[0], room[1]
+            return tile, room[0], room[1]
         work = TILE_WORK + _cut(changes, found, rows, grain, stretches, words, used)
         tile += 1
         tiles[tile].stretch, tiles[tile].work = used[0], tiles[tile - 1].work + work
-    return tile, used[1], used[0], used[1]
+    return tile, 0, 0
 
 
 def _with_room(array: Array, size: int) -> Array:
     if size <= len(array):
         return array
     grown = np.empty(2 * size, array.dtype)
-    grown.view(np.int64)[: array.nbytes // 8] = array.view(np.int64)
+    grown[: len(array)] = array
     return grown
 
 
@@ -205,13 +203,13 @@ def build(shape: Shape, grain: int, spans: Any, cells: Any) -> tuple[Array, Arra
     `spans` is `(first, starts, ends)`. `cells` is flat bytes and their batch, head and row steps.
     """
     count = shape[0] * shape[1] * ((shape[2] + TILE - 1) // TILE)
-    tiles, tile, written = np.zeros(count + 1, TILE_FIELDS), 0, 0
+    tiles, tile, used = np.zeros(count + 1, TILE_FIELDS), 0, np.zeros(2, np.int64)
     stretches = np.empty(8 * count + 8 * TILE, STRETCH_FIELDS)  # enough for the usual masks
     words = np.empty(2 * TILE * count + _LONG * TILE, np.int64)
     while True:
-        tile, written, most_stretches, most_words = _fill(
-            shape, grain, spans, cells, tile, tiles, stretches, words, written
+        tile, most_stretches, most_words = _fill(
+            shape, grain, spans, cells, tile, tiles, stretches, words, used
         )
         if tile == count:
-            return tiles, stretches[:most_stretches], words[:written]
+            return tiles, stretches[: used[0]], words[: used[1]]
         stretches, words = _with_room(stretches, most_stretches), _with_room(words, most_words)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream
+from keyspan.backends.contract import Gradients, Problem, Result, Upstream, unfused
 from keyspan.backends.cpu.backward import backward_kernel
 from keyspan.backends.cpu.decode import decode_kernel, task_bytes
 from keyspan.backends.cpu.forward import forward_kernel
@@ -63,6 +63,6 @@ def backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gr
     dims = [x.shape[3] for x in gradients[1:3] if x.dtype != torch.float32 or x.shape[3] % LANES]
     spare = 64 * math.ceil(kv_len / parts) * sum(math.ceil(dim / 16) for dim in dims)
     will_be_filled(*gradients[:3])
-    tensors = backward_fields(upstream, gradients)
-    extra = parts, 0, 0, order, batch_span, head_span, problem.unfused, *tensors
+    exact = unfused(problem.q, problem.v, problem.bias, problem.seed)
+    extra = parts, 0, 0, order, batch_span, head_span, exact, *backward_fields(upstream, gradients)
     launch(backward_kernel, problem, result, plan, team, extra, spare, (upstream, gradients))

@@ -2,7 +2,7 @@
 
 from keyspan.backends.cpu.blocks import Block, Tile, first_block, next_block
 from keyspan.backends.cpu.functions import exp
-from keyspan.backends.cpu.job import Record, rows_of
+from keyspan.backends.cpu.job import GRAIN, Record, rows_of
 from keyspan.backends.cpu.matrix import LINE, pack
 from keyspan.backends.cpu.room import Room, rows_in
 from keyspan.backends.cpu.scores import NEGATIVE_INFINITY, ZERO, area_of, hide, with_bias
@@ -17,7 +17,8 @@ _FEW_KEYS = 32  # that are computed for a row, on the mean over its tile
 @inner
 def needs_keys(job: Record, tile: Tile) -> bool:
     """Whether to sum over the keys, which takes two more products."""
-    return job.unfused != 0 and tile.work - TILE_WORK <= _FEW_KEYS * ((tile.rows + 15) & -16)
+    rows = (tile.rows + GRAIN - 1) & -GRAIN
+    return job.unfused != 0 and tile.work - TILE_WORK <= _FEW_KEYS * rows
 
 
 @inner

@@ -1,7 +1,7 @@
 """Dot products straight from bfloat16, on processors that do two terms for the price of one.
 
 A *pair* is two adjacent bfloat16s in the place of one float32. Their products are exact and are
-summed in float32, so nothing is lost. Weights stay float32, and their products are not done here.
+summed in float32, but subnormals count as zero. Weights stay float32, and are not multiplied here.
 """
 
 from keyspan.backends.cpu.codegen import Builder, Value, call, primitive, shared

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from keyspan.backends import dropout
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype
+from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype, unfused
 from keyspan.backends.portable.steps import Step, by_cell, steps_of
 from keyspan.backends.products import mix_visible
 
@@ -155,7 +155,8 @@ def _backward(
 ) -> list[Tensor]:
     filled = [x.zero_() for x in gradients[:4] if x is not None]
     saved = [call.by_row(x) for x in (result.peak, upstream.out, upstream.inverse)]
-    d_q, deltas = call.by_row(gradients.q), call.by_row(gradients.delta)
+    out, d_q, deltas = map(call.by_row, (result.out, gradients.q, gradients.delta))
+    from_keys = unfused(call.problem.q, call.problem.v, call.problem.bias, call.problem.seed)
     for step in steps_of(call.problem):
         peak, flowing, inverse = [call.rows(step, x) for x in saved]
         d_out = flowing * (inverse * dropout.rescale(call.problem.dropout))
@@ -166,10 +167,10 @@ def _backward(
         )
         slope = _times(d_out, call.keys(step, call.v, mixed=False).mT)
         slope = slope if kept is None else slope.mul_(kept)
-        if call.problem.unfused:
+        if from_keys:
             delta = (_clear(slope, hidden) * e).sum(-1, keepdim=True)
         else:
-            delta = (flowing * call.rows(step, call.by_row(result.out))).sum(-1, keepdim=True)
+            delta = (flowing * call.rows(step, out)).sum(-1, keepdim=True)
         step.place.put(deltas, delta[..., None])
         shift = delta * inverse
         if upstream.total is not None:
