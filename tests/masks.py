@@ -4,8 +4,9 @@ import itertools
 
 import torch
 
-from keyspan import Mask, builders, spans
-from keyspan.mask import spans_of
+from keyspan import Mask
+from keyspan.mask import builders, spans
+from keyspan.mask.core import spans_of
 
 SIZES = (0, 1, 2, 3, 7, 20, 45)
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import keyspan as ks
-from keyspan import Mask, builders, convert
+from keyspan import Mask, convert
+from keyspan.mask import builders
 
 
 def _read_only(values):

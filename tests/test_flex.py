@@ -7,7 +7,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 import keyspan as ks
-from keyspan import Mask, builders, flex
+from keyspan import Mask
+from keyspan.mask import builders, flex
 from tests.masks import assert_is, composed
 
 

@@ -9,7 +9,7 @@ import tracemalloc
 import numpy as np, pytest, torch
 import keyspan as ks
 from keyspan import Mask, convert
-from keyspan.builders import *
+from keyspan.mask.builders import *
 
 def vast(value, *shape):
     return torch.tensor(value).expand(shape)
@@ -79,7 +79,7 @@ TOO_LARGE = {
 @pytest.mark.parametrize("limit", TOO_LARGE)
 def test_refused_before_allocating(limit):
     script = f"""
-import keyspan.flex
+import keyspan.mask.flex
 for call in {TOO_LARGE[limit]}:
     print(call, flush=True)
     refusal, peak = peak_megabytes(lambda: pytest.raises(ValueError, eval, call, globals()))

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import keyspan as ks
-from keyspan import Mask, builders, convert
+from keyspan import Mask, convert
+from keyspan.mask import builders
 from tests.masks import assert_is, composed
 
 

@@ -18,14 +18,8 @@ LAYERS = [
     "functional",
     "ops",
     "backends",
-    "plan",
-    "builders convert",
+    "convert",
     "mask",
-    "flex indexing pictures",
-    "arguments",
-    "packing",
-    "spans",
-    "jit limits process",
 ]
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import keyspan as ks
-from keyspan import builders
-from keyspan.mask import spans_of
-from keyspan.plan import plan_of
-from keyspan.plan.layout import FULL, TILE
+from keyspan.backends.plan import plan_of
+from keyspan.backends.plan.layout import FULL, TILE
+from keyspan.mask import builders
+from keyspan.mask.core import spans_of
 from tests.masks import composed
 from tests.support import run_python
 
@@ -104,9 +104,9 @@ def test_size_is_linear(make):
 def test_ctrl_c_while_planning_is_a_keyboard_interrupt():
     code = """
     import signal, torch
-    from keyspan.plan import plan_of
-    from keyspan.plan.blocks import Blocks
-    from keyspan.plan.columns import tree_of
+    from keyspan.backends.plan import plan_of
+    from keyspan.backends.plan.blocks import Blocks
+    from keyspan.backends.triton.columns import tree_of
 
     cells = (torch.rand(1, 1, 2048, 2048) < 0.5).expand(16, 1, -1, -1)
     plan = plan_of(cells, 64)

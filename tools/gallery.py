@@ -10,9 +10,10 @@ from matplotlib import pyplot
 from PIL import Image
 
 import keyspan as ks
-from keyspan import builders, plot
+from keyspan import plot
 from keyspan.leaks import check_leaks
-from keyspan.pictures.figures import number_rows
+from keyspan.mask import builders
+from keyspan.mask.pictures.figures import number_rows
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -4,8 +4,12 @@ import importlib
 from types import ModuleType
 
 from keyspan import convert, nn
-from keyspan import process as process
-from keyspan.builders import (
+from keyspan.backends import process as process
+from keyspan.functional.attention import attention, attention_weights, merge_attention
+from keyspan.functional.sdpa import scaled_dot_product_attention
+from keyspan.functional.softmax import masked_fill, masked_softmax
+from keyspan.leaks import assert_no_leaks, check_leaks
+from keyspan.mask.builders import (
     block_diffusion,
     causal,
     chunked,
@@ -21,11 +25,7 @@ from keyspan.builders import (
     valid_lengths,
     window,
 )
-from keyspan.functional.attention import attention, attention_weights, merge_attention
-from keyspan.functional.sdpa import scaled_dot_product_attention
-from keyspan.functional.softmax import masked_fill, masked_softmax
-from keyspan.leaks import assert_no_leaks, check_leaks
-from keyspan.mask import Mask
+from keyspan.mask.core import Mask
 
 __version__ = "0.1.0"
 

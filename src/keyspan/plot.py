@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.arguments import as_tensor
 from keyspan.functional import checks
-from keyspan.pictures import figures
-from keyspan.pictures.grid import HIDDEN, LEAK
+from keyspan.mask.arguments import as_tensor
+from keyspan.mask.pictures import figures
+from keyspan.mask.pictures.grid import HIDDEN, LEAK
 
 __all__ = ["attention_weights"]
 

@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keyspan as ks
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
 from keyspan.backends.portable import backward, forward, steps
-from keyspan.mask import spans_of
-from keyspan.plan.panels import Budget
+from keyspan.backends.portable.panels import Budget
+from keyspan.mask.core import spans_of
 from tests.support import assert_matches_reference, qkv, random_call, results, same_bits
 
 attend = functools.partial(ks.attention, backend="portable")
@@ -87,7 +87,7 @@ class Watch(TorchDispatchMode):
         gradients = Gradients(*map(torch.empty_like, (q, k, v)), d_bias, torch.empty_like(rows))
         with self:
             forward(problem, result)
-            backward(problem, result, Upstream(q, None, torch.ones_like(rows)), gradients)
+            backward(problem, result, ResultGradient(q, None, torch.ones_like(rows)), gradients)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         out = operator(*args, **(kwargs or {}))

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from keyspan import builders
+from keyspan.mask import builders
 from tests import masks
 from tests.masks import SIZES, assert_is, by_rule
 

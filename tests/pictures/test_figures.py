@@ -8,7 +8,7 @@ import torch
 from matplotlib import pyplot
 
 import keyspan as ks
-from keyspan.pictures.grid import HIDDEN, VISIBLE
+from keyspan.mask.pictures.grid import HIDDEN, VISIBLE
 from tests.pictures.pixels import colour_at
 
 

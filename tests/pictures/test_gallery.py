@@ -1,6 +1,6 @@
 import re
 
-from keyspan import builders
+from keyspan.mask import builders
 from tools import gallery
 
 

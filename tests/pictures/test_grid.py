@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import keyspan as ks
-from keyspan.mask import spans_of
-from keyspan.pictures import grid
-from keyspan.pictures.grid import HIDDEN, VISIBLE, colours, coverage, printable
-from keyspan.spans import Shared, listed
+from keyspan.mask.core import spans_of
+from keyspan.mask.pictures import grid
+from keyspan.mask.pictures.grid import HIDDEN, VISIBLE, colours, coverage, printable
+from keyspan.mask.spans import Shared, listed
 
 
 @pytest.mark.parametrize("seed", range(20))

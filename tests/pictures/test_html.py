@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 import keyspan as ks
-from keyspan.pictures.grid import HIDDEN, VISIBLE
+from keyspan.mask.pictures.grid import HIDDEN, VISIBLE
 
 
 def images(mask):

@@ -5,7 +5,7 @@ import torch
 from matplotlib import pyplot
 
 import keyspan as ks
-from keyspan.pictures.grid import HIDDEN, LEAK
+from keyspan.mask.pictures.grid import HIDDEN, LEAK
 from keyspan.plot import attention_weights
 from tests.pictures.pixels import colour_at
 

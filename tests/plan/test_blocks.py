@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import keyspan as ks
-from keyspan import spans
-from keyspan.mask import spans_of
-from keyspan.plan.blocks import ALL, blocks_of
-from keyspan.plan.columns import FANOUT, tree_of
-from keyspan.plan.layout import TILE
-from keyspan.plan.outline import outline
-from keyspan.plan.panels import Budget, columns_of, panels_of
+from keyspan.backends.plan.blocks import ALL, blocks_of
+from keyspan.backends.plan.layout import TILE
+from keyspan.backends.portable.outline import outline
+from keyspan.backends.portable.panels import Budget, columns_of, panels_of
+from keyspan.backends.triton.columns import FANOUT, tree_of
+from keyspan.mask import spans
+from keyspan.mask.core import spans_of
 from tests.support import random_mask
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import keyspan as ks
-from keyspan import spans
-from keyspan.mask import spans_of
-from keyspan.spans import sources, store
+from keyspan.mask import spans
+from keyspan.mask.core import spans_of
+from keyspan.mask.spans import sources, store
 from tests.masks import SIZES, assert_is, composed
 
 

@@ -3,7 +3,7 @@
 The `cpu`, `triton` and `portable` modules each define
 
     forward(problem: Problem, result: Result) -> None
-    backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gradients) -> None
+    backward(problem, result, d_result: ResultGradient, gradients: Gradients) -> None
 
 and fill in tensors that `ops` has allocated. No axis is empty, any tensor of `q`'s rank may have
 any strides, and per-row tensors are contiguous `(batch, heads, q_len)` in `sum_dtype`.
@@ -11,13 +11,13 @@ any strides, and per-row tensors are contiguous `(batch, heads, q_len)` in `sum_
 With `s` a row's visible scores, `e = exp(s - peak)` and `keep` dropout's factors (0 or rescaled):
 
     total = sum(e)                        inverse = 1 / (total + exp(sink - peak))
-    out = inverse * (e * keep) @ v        delta = upstream.out · out
-    slope = e * (inverse * (keep * upstream.out @ vᵀ - delta) + upstream.total)
+    out = inverse * (e * keep) @ v        delta = d_result.out · out
+    slope = e * (inverse * (keep * d_result.out @ vᵀ - delta) + d_result.row_sum)
 
 `slope` is the gradient of the scores, and so of the bias. A row's softmax is saved as `peak` and
 `total`, not as their log-sum-exp, in which a large peak would swallow the total.
 
-`delta` is also `inverse * sum(e * keep * upstream.out @ vᵀ)`. In that form the rounding of those
+`delta` is also `inverse * sum(e * keep * d_result.out @ vᵀ)`. In that form the rounding of those
 products cancels in `slope`, which matters where a row has few keys. PyTorch uses it where it has no
 fused kernel, so to stay within twice its error a back end does too, for tiles with few keys.
 """
@@ -27,8 +27,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from keyspan import spans
-from keyspan.spans import Spans
+from keyspan.mask import spans
+from keyspan.mask.spans import Spans
 
 
 class Problem(NamedTuple):
@@ -46,14 +46,14 @@ class Problem(NamedTuple):
 
 class Result(NamedTuple):
     out: Tensor  # in q's dtype, or in sum_dtype
-    peak: Tensor  # the greatest visible score, and the lowest finite number if there is none
-    total: Tensor  # without the sink, so 0 where the row sees nothing
+    row_max: Tensor  # the greatest visible score, and the lowest finite number if there is none
+    row_sum: Tensor  # without the sink, so 0 where the row sees nothing
 
 
-class Upstream(NamedTuple):
+class ResultGradient(NamedTuple):
     out: Tensor  # the gradient of `out`
-    total: Tensor | None  # the gradient of `total`
-    inverse: Tensor  # 0 where the row sees nothing
+    row_sum: Tensor | None  # the gradient of `row_sum`
+    inv_sum: Tensor  # 0 where the row sees nothing
 
 
 class Gradients(NamedTuple):

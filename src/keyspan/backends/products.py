@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.packing import is_traced
+from keyspan.mask.encoding import is_traced
 
 
 def mix_visible(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:

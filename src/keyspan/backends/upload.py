@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 
 def upload(array: Array, device: torch.device) -> Tensor:

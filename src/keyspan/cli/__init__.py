@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from keyspan.cli import check, demo, info, show
 from keyspan.cli.terminal import UserError, first_line
-from keyspan.pictures.grid import printable
+from keyspan.mask.pictures.grid import printable
 
 __all__ = ["main"]
 

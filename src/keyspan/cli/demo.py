@@ -5,9 +5,9 @@ import statistics
 
 import torch
 
-from keyspan.builders import causal, valid_lengths
 from keyspan.cli import training, ways
 from keyspan.cli.terminal import announce_compiling, picture
+from keyspan.mask.builders import causal, valid_lengths
 
 SUMMARY = "Draw three masks, then train a tiny decoder with keyspan and with PyTorch's SDPA."
 

@@ -7,7 +7,7 @@ from importlib import metadata
 import torch
 
 from keyspan.functional.choice import choose_backend
-from keyspan.pictures.grid import printable
+from keyspan.mask.pictures.grid import printable
 
 SUMMARY = "Print versions, the back end in use, vector width, threads and the cache's place."
 

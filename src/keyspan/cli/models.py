@@ -10,9 +10,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from keyspan.builders import causal, documents, full, padding
 from keyspan.cli.terminal import UserError, first_line
-from keyspan.mask import Mask
+from keyspan.mask.builders import causal, documents, full, padding
+from keyspan.mask.core import Mask
 
 _LENGTH, _REAL, _DOCUMENTS = 12, (7, 10), (4, 3, 5)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from keyspan import builders
 from keyspan.cli.terminal import UserError, picture
-from keyspan.limits import check_shape
-from keyspan.mask import Mask
+from keyspan.mask import builders
+from keyspan.mask.core import Mask
+from keyspan.mask.limits import check_shape
 
 SUMMARY = "Draw a mask, in the terminal or to a PNG or SVG file."
 
@@ -133,7 +133,7 @@ def _save(mask: Mask, path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg"):
         raise UserError(f"--output is {str(path)!r}. Pass a name that ends in .png or .svg.")
     try:
-        from keyspan.pictures import figures
+        from keyspan.mask.pictures import figures
     except ImportError as error:
         raise UserError(error) from error
     figure = mask.plot()

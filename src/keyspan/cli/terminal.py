@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keyspan.mask import Mask
-from keyspan.pictures.grid import PANELS, notes, printable
-from keyspan.pictures.text import SIDE
+from keyspan.mask.core import Mask
+from keyspan.mask.pictures.grid import PANELS, notes, printable
+from keyspan.mask.pictures.text import SIDE
 
 _GAP = "    "
 

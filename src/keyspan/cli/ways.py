@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from keyspan.builders import causal, documents
-from keyspan.convert import ids_from_lengths
 from keyspan.functional.attention import attention
+from keyspan.mask.builders import causal, documents
+from keyspan.mask.convert import ids_from_lengths
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # all are (1, heads, tokens, dim)
 Way = Callable[[list[int]], Attend]  # from the lengths of a batch's paragraphs

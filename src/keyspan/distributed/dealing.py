@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.arguments import Ints, integer, integers
-from keyspan.mask import Mask
-from keyspan.spans import Array
+from keyspan.mask.arguments import Ints, integer, integers
+from keyspan.mask.core import Mask
+from keyspan.mask.spans import Array
 
 _SLACK = 0.01  # a rank may work this much over the mean, where that buys a cheaper cut
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from keyspan.distributed.agreement import Group, control_device
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 
 class Route(NamedTuple):

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keyspan.arguments import integer
 from keyspan.distributed.agreement import Group, agreement
 from keyspan.distributed.dealing import deal, wanted_keys
 from keyspan.distributed.eager import eager
 from keyspan.distributed.exchange import find_route
-from keyspan.mask import Mask, spans_of
-from keyspan.spans import Array, Shared, Spans
+from keyspan.mask.arguments import integer
+from keyspan.mask.core import Mask, spans_of
+from keyspan.mask.spans import Array, Shared, Spans
 
 
 class Layout:

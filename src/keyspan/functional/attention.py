@@ -12,8 +12,8 @@ from keyspan.backends.contract import Problem, sum_dtype
 from keyspan.functional import checks
 from keyspan.functional.choice import choose_backend
 from keyspan.functional.softmax import masked_softmax
-from keyspan.limits import check_cells
-from keyspan.mask import Mask
+from keyspan.mask.core import Mask
+from keyspan.mask.limits import check_cells
 from keyspan.ops import attention as operator
 from keyspan.ops.common import without_autocast
 

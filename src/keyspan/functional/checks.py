@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.arguments import as_tensor
 from keyspan.backends.contract import sum_dtype
-from keyspan.limits import check_shape
-from keyspan.mask import Mask, fits
+from keyspan.mask.arguments import as_tensor
+from keyspan.mask.core import Mask, fits
+from keyspan.mask.limits import check_shape
+from keyspan.mask.spans import Shape
 from keyspan.ops.common import autocast
-from keyspan.spans import Shape
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

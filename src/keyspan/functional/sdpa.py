@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from keyspan.arguments import distinct
-from keyspan.builders import causal
 from keyspan.functional import checks
 from keyspan.functional.attention import attention
-from keyspan.mask import Mask
+from keyspan.mask.arguments import distinct
+from keyspan.mask.builders import causal
+from keyspan.mask.core import Mask
+from keyspan.mask.encoding import is_traced
 from keyspan.ops.common import autocast
-from keyspan.packing import is_traced
 
 _recent_causal = functools.lru_cache(maxsize=8)(causal)  # every layer asks for the same plan
 

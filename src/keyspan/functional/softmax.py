@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.arguments import Ints, as_tensor, integer
 from keyspan.backends import reference
 from keyspan.backends.contract import sum_dtype
-from keyspan.builders import valid_lengths
 from keyspan.functional import checks
 from keyspan.functional.choice import runs_on_cpu_kernels
-from keyspan.mask import Mask
+from keyspan.mask.arguments import Ints, as_tensor, integer
+from keyspan.mask.builders import valid_lengths
+from keyspan.mask.core import Mask
 from keyspan.ops import softmax as operator
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 from transformers import Cache
 
-from keyspan.convert import ids_from_cu_seqlens
 from keyspan.hf.records import Array, Record, is_plain, read_record
+from keyspan.mask.convert import ids_from_cu_seqlens
 
 _UNKNOWN = -np.inf  # a position that every other is above
 

@@ -16,7 +16,7 @@ from keyspan.hf.carrier import LayerMask
 from keyspan.hf.limits import check_empty_rows
 from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask, without_packing
 from keyspan.hf.state import outside_graph
-from keyspan.packing import is_traced
+from keyspan.mask.encoding import is_traced
 
 
 @outside_graph

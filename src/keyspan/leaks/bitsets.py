@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 
 def members(bits: int, length: int) -> Array:

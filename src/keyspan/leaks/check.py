@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.arguments import as_tensor, integer
 from keyspan.leaks.influence import influence_of
 from keyspan.leaks.probe import Probe
 from keyspan.leaks.progress import Progress
 from keyspan.leaks.report import MOST_LEAKS, LeakReport
 from keyspan.leaks.search import Search
-from keyspan.mask import Mask, fits
+from keyspan.mask.arguments import as_tensor, integer
+from keyspan.mask.core import Mask, fits
 
 MAX_LENGTH = 2**15
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from keyspan.leaks import bitsets
 from keyspan.leaks.influence import Influence, sets_by_sequence
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 
 class _Group(NamedTuple):

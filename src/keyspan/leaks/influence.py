@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keyspan.builders import window
 from keyspan.leaks import bitsets
-from keyspan.mask import Mask
-from keyspan.spans import Array
+from keyspan.mask.builders import window
+from keyspan.mask.core import Mask
+from keyspan.mask.spans import Array
 
 Rows = list[list[tuple[int, int]]]  # the spans of each row of one sequence
 

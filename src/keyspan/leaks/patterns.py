@@ -3,7 +3,7 @@
 import numpy as np
 
 from keyspan.leaks.influence import Influence
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 ADVICE = {
     "padding": "The padding mask may be missing, inverted or shifted, or a norm, a pool or a "

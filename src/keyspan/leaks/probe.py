@@ -11,7 +11,7 @@ from keyspan.leaks.runs import Runner
 from keyspan.leaks.steady import Steady
 from keyspan.leaks.variants import Variants
 from keyspan.leaks.writes import Writes
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 
 class Probe:

@@ -9,9 +9,9 @@ import numpy as np
 
 from keyspan.leaks.influence import Influence
 from keyspan.leaks.patterns import ADVICE, patterns
-from keyspan.mask import spans_of
-from keyspan.pictures.grid import HIDDEN, LEAK, PANELS, VISIBLE, printable
-from keyspan.pictures.labels import read_labels
+from keyspan.mask.core import spans_of
+from keyspan.mask.pictures.grid import HIDDEN, LEAK, PANELS, VISIBLE, printable
+from keyspan.mask.pictures.labels import read_labels
 
 MOST_LEAKS = 2**16  # the search ends with the key that brings it to this many witnesses
 _EXAMPLES = 3
@@ -81,7 +81,7 @@ class LeakReport:
 
         `labels` names the positions: one list, or one for each sequence.
         """
-        from keyspan.pictures import figures
+        from keyspan.mask.pictures import figures
 
         names = read_labels(labels, None, self._shape())
         leaky = sorted({witness[0] for witness in self.leaks or self.across})

@@ -10,7 +10,7 @@ from torch import Tensor
 from keyspan.leaks.state import traceless
 from keyspan.leaks.steady import Steady
 from keyspan.leaks.writes import Writes
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 # Of a row's size. Half precision gets no more, which would swallow leaks: `Steady` clears it.
 _ROUNDING = 64 * torch.finfo(torch.float32).eps

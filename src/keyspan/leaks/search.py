@@ -10,7 +10,7 @@ from keyspan.leaks.cover import Cover, Pass
 from keyspan.leaks.influence import Influence
 from keyspan.leaks.probe import Probe
 from keyspan.leaks.report import MOST_LEAKS, Crossing, Leak
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 
 class Search:

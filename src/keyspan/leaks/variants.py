@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 _LOUDNESS = 8  # times the inputs' size: past a ReLU or a maximum, and short of an overflow
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from keyspan.arguments import Ints, integer
-from keyspan.mask import Mask
+from keyspan.mask.arguments import Ints, integer
+from keyspan.mask.core import Mask
 from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, copy_parameters
 from keyspan.nn.driver import drive, drive_cross, eager_with

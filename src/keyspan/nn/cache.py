@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import nn
 
-from keyspan.arguments import Ints, integer, integers
+from keyspan.mask.arguments import Ints, integer, integers
 from keyspan.nn.history import History
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keyspan import builders
-from keyspan.arguments import Ints
-from keyspan.mask import Mask
+from keyspan.mask import builders
+from keyspan.mask.arguments import Ints
+from keyspan.mask.core import Mask
 from keyspan.nn.cache import KVCache, close_history, open_history, sharers
 from keyspan.nn.history import Call, History, Window
 from keyspan.nn.inputs import Needs, check_memory, check_tokens, read_mask, read_positions

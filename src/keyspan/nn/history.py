@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from keyspan.mask import Mask
+from keyspan.mask.core import Mask
 from keyspan.nn.tokens import Tokens
 
 Place = tuple[int, int]  # a depth in the stack, and the id of the attention module there

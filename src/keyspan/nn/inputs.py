@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.arguments import Ints, as_tensor, by_sequence, integers
-from keyspan.mask import Mask, fits
+from keyspan.mask.arguments import Ints, as_tensor, by_sequence, integers
+from keyspan.mask.core import Mask, fits
 
 
 class Needs(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from keyspan.arguments import Ints, integer
+from keyspan.mask.arguments import Ints, integer
 from keyspan.nn.attention import AnyMask, MultiheadAttention, Turn
 from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, copy_part, in_mode_of

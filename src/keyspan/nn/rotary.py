@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from keyspan.arguments import integer
+from keyspan.mask.arguments import integer
 
 
 class Rotary(nn.Module):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from keyspan.functional.attention import attention
-from keyspan.mask import Mask, spans_of
+from keyspan.mask.core import Mask, spans_of
 from keyspan.nn.history import Window
 from keyspan.nn.tokens import Tokens, gathered_mask
 

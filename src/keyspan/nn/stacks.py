@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from keyspan.arguments import Ints
-from keyspan.mask import Mask
+from keyspan.mask.arguments import Ints
+from keyspan.mask.core import Mask
 from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, copy_part, in_mode_of
 from keyspan.nn.driver import drive, eager_with

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from keyspan.builders import valid_lengths
-from keyspan.mask import Mask
-from keyspan.packing import dynamic_size, untraced
+from keyspan.mask.builders import valid_lengths
+from keyspan.mask.core import Mask
+from keyspan.mask.encoding import dynamic_size, untraced
 
 
 class Tokens:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype, unfused
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, sum_dtype, unfused
 from keyspan.ops.common import backend_module, read_mask
 from keyspan.ops.operator import Operator
 
@@ -55,8 +55,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     if problem.q.numel() and problem.k.numel():
         backend_module(arguments[-1]).forward(problem, result)
     else:
-        result.out.zero_(), result.peak.zero_(), result.total.zero_()
-    return result.out, result.peak, result.total
+        result.out.zero_(), result.row_max.zero_(), result.row_sum.zero_()
+    return result.out, result.row_max, result.row_sum
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
@@ -74,7 +74,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     backend_module(backend).backward(
         problem,
         Result(out, peak.contiguous(), total.contiguous()),
-        Upstream(d_out, None if d_total is None else d_total.contiguous(), inverse.contiguous()),
+        ResultGradient(
+            d_out, None if d_total is None else d_total.contiguous(), inverse.contiguous()
+        ),
         Gradients(d_q, d_k, d_v, d_bias if wants_bias else None, delta),
     )
     return gradients

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan import spans
-from keyspan.mask import fits
-from keyspan.packing import unpack
-from keyspan.spans import Spans
+from keyspan.mask import spans
+from keyspan.mask.core import fits
+from keyspan.mask.encoding import decode
+from keyspan.mask.spans import Spans
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def read_mask(mask: Tensor | None, shape: Sequence[int]) -> Spans | Tensor:
     if mask.dtype == torch.bool:
         mask = mask.expand(shape)
         return mask[: None if mask.stride(0) else 1, : None if mask.stride(1) else 1]
-    found = unpack(mask)
+    found = decode(mask)
     if not fits(found.shape, shape):
         raise ValueError(f"mask holds spans for {found.shape}, which do not fit {tuple(shape)}.")
     return found

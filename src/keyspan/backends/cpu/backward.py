@@ -64,8 +64,8 @@ from keyspan.backends.cpu.tiles import (
     wish_for_keys,
     write_result,
 )
-from keyspan.jit import inner
-from keyspan.plan.layout import TILE
+from keyspan.backends.jit import inner
+from keyspan.backends.plan.layout import TILE
 
 
 class Owned(NamedTuple):

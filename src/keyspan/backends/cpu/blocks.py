@@ -8,8 +8,8 @@ from keyspan.backends.cpu.codegen import record_reader
 from keyspan.backends.cpu.job import Record
 from keyspan.backends.cpu.room import KEYS
 from keyspan.backends.cpu.simd import i64
-from keyspan.jit import inner
-from keyspan.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS
+from keyspan.backends.jit import inner
+from keyspan.backends.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS
 
 _TILE_BYTES, _STRETCH_BYTES = TILE_FIELDS.itemsize, STRETCH_FIELDS.itemsize
 _tile_at = record_reader(numba.from_dtype(TILE_FIELDS))

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream, unfused
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, unfused
 from keyspan.backends.cpu.backward import backward_kernel
 from keyspan.backends.cpu.decode import decode_kernel, task_bytes
 from keyspan.backends.cpu.forward import forward_kernel
@@ -12,8 +12,8 @@ from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.job import GRAIN, backward_fields, launch
 from keyspan.backends.cpu.pages import will_be_filled
 from keyspan.backends.cpu.threads import team_size
-from keyspan.plan import Plan, plan_of
-from keyspan.plan.layout import TILE
+from keyspan.backends.plan import Plan, plan_of
+from keyspan.backends.plan.layout import TILE
 
 _FEW_QUERIES = (
     8  # up to here, keys fill the lanes better than queries do; more, if heads share them
@@ -51,7 +51,9 @@ def _decode(problem: Problem, result: Result, plan: Plan) -> None:
         launch(decode_kernel, problem, result, plan, team, extra, memory=states)
 
 
-def backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gradients) -> None:
+def backward(
+    problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
+) -> None:
     plan, team, d_bias = plan_of(problem.mask, GRAIN), _team(problem), gradients.bias
     batch, kv_heads, kv_len, _ = problem.k.shape
     batch_span = batch if d_bias is not None and d_bias.shape[0] == 1 else 1
@@ -64,5 +66,5 @@ def backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gr
     spare = 64 * math.ceil(kv_len / parts) * sum(math.ceil(dim / 16) for dim in dims)
     will_be_filled(*gradients[:3])
     exact = unfused(problem.q, problem.v, problem.bias, problem.seed)
-    extra = parts, 0, 0, order, batch_span, head_span, exact, *backward_fields(upstream, gradients)
-    launch(backward_kernel, problem, result, plan, team, extra, spare, (upstream, gradients))
+    extra = parts, 0, 0, order, batch_span, head_span, exact, *backward_fields(d_result, gradients)
+    launch(backward_kernel, problem, result, plan, team, extra, spare, (d_result, gradients))

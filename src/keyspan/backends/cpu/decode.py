@@ -51,7 +51,7 @@ from keyspan.backends.cpu.simd import (
     write_int,
 )
 from keyspan.backends.cpu.tiles import values_of
-from keyspan.jit import inner
+from keyspan.backends.jit import inner
 
 # A part's state has a row for each line: its peak and its total, each in all lanes, then its sums.
 _PEAK, _TOTAL, _SUMS = 0, VECTOR, 2 * VECTOR

@@ -8,8 +8,8 @@ from keyspan.backends.cpu.room import Room, rows_in
 from keyspan.backends.cpu.scores import NEGATIVE_INFINITY, ZERO, area_of, hide, with_bias
 from keyspan.backends.cpu.simd import VECTOR, fma, load, splat, store
 from keyspan.backends.cpu.tiles import keys_of, score_and_slope
-from keyspan.jit import inner
-from keyspan.plan.layout import TILE_WORK
+from keyspan.backends.jit import inner
+from keyspan.backends.plan.layout import TILE_WORK
 
 _FEW_KEYS = 32  # that are computed for a row, on the mean over its tile
 

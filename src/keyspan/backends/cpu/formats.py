@@ -20,7 +20,7 @@ from keyspan.backends.cpu.simd import (
     i64,
     vector,
 )
-from keyspan.jit import inlined
+from keyspan.backends.jit import inlined
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}

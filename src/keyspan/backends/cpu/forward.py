@@ -43,7 +43,7 @@ from keyspan.backends.cpu.tiles import (
     wish_for_keys,
     write_result,
 )
-from keyspan.jit import inner
+from keyspan.backends.jit import inner
 
 _SHARES = 24  # of the work, for each thread: enough that none waits long for the last
 

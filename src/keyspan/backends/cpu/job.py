@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from keyspan.backends import dropout
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
 from keyspan.backends.cpu import threads
 from keyspan.backends.cpu.codegen import kernel
 from keyspan.backends.cpu.formats import KINDS
 from keyspan.backends.cpu.host import MULTIPLIES_PAIRS
 from keyspan.backends.cpu.matrix import Matrix, matrix
 from keyspan.backends.cpu.room import room_bytes
-from keyspan.jit import inner
-from keyspan.plan import Plan
+from keyspan.backends.jit import inner
+from keyspan.backends.plan import Plan
 
 GRAIN = 16  # the plan's rows come in multiples of this, which every vector width divides
 
@@ -107,10 +107,10 @@ def per_row(job: Record, batch: int, head: int, row: int) -> int:
     return 4 * ((batch * job.heads + head) * job.q_len + row)
 
 
-def backward_fields(upstream: Upstream, gradients: Gradients) -> list[int]:
+def backward_fields(d_result: ResultGradient, gradients: Gradients) -> list[int]:
     return [
-        *map(address, (upstream.total, upstream.inverse, gradients.delta)),
-        *(field for x in (upstream.out, *gradients[:4]) for field in describe(x)),
+        *map(address, (d_result.row_sum, d_result.inv_sum, gradients.delta)),
+        *(field for x in (d_result.out, *gradients[:4]) for field in describe(x)),
     ]
 
 
@@ -144,7 +144,7 @@ def launch(
             *(per_head, plan_heads * per_head * (plan_batch > 1), per_head * (plan_heads > 1)),
             *(scale, softcap, dropout.rescale(rate)),
             *((-1, 0) if seed is None else (dropout.threshold(rate), int(seed))),
-            *(address(sinks), result.peak.data_ptr(), result.total.data_ptr()),
+            *(address(sinks), result.row_max.data_ptr(), result.row_sum.data_ptr()),
             *describe(q),
             *describe(k),
             *describe(v),

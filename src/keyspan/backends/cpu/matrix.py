@@ -34,8 +34,8 @@ from keyspan.backends.cpu.simd import (
     splat,
     store,
 )
-from keyspan.jit import inner
-from keyspan.plan.layout import TILE
+from keyspan.backends.jit import inner
+from keyspan.backends.plan.layout import TILE
 
 LINE = 4 * TILE  # bytes in a line of lanes: one number for each query of a tile
 

@@ -10,7 +10,7 @@ from numba import types
 from keyspan.backends.cpu.codegen import I8, I32, I64, Builder, Value, call, primitive, shared
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.simd import emit_load, emit_store, i64, read_int, write_int
-from keyspan.jit import inner
+from keyspan.backends.jit import inner
 
 _CACHE_LINE, _WISH, _MOST = 64, 24, 160
 _BURST = LANES**2 // 16  # the cache lines in a square of vectors

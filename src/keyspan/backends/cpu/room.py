@@ -10,8 +10,8 @@ from keyspan.backends.cpu.codegen import record_reader
 from keyspan.backends.cpu.matrix import LINE, Matrix, floats
 from keyspan.backends.cpu.prefetch import WISHES_BYTES, forget
 from keyspan.backends.cpu.simd import take_ticket, write_int
-from keyspan.jit import inner
-from keyspan.plan.layout import TILE
+from keyspan.backends.jit import inner
+from keyspan.backends.plan.layout import TILE
 
 KEYS = 64  # the most keys in a block
 

@@ -34,7 +34,7 @@ from keyspan.backends.cpu.simd import (
     store,
     write_int,
 )
-from keyspan.jit import inner
+from keyspan.backends.jit import inner
 
 LOWEST = -3.4028234663852886e38  # float32's lowest finite number
 NEGATIVE_INFINITY, ZERO = 0xFF80_0000, 0  # as bits

@@ -26,8 +26,8 @@ from keyspan.backends.cpu.simd import (
     write_int,
 )
 from keyspan.backends.cpu.softmax_rows import slopes_row, softmax_row
-from keyspan.jit import inlined, inner
-from keyspan.spans import Spans
+from keyspan.backends.jit import inlined, inner
+from keyspan.mask.spans import Spans
 
 _JOB = np.dtype(
     [

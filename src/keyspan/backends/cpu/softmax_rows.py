@@ -17,7 +17,7 @@ from keyspan.backends.cpu.simd import (
     splat,
     store,
 )
-from keyspan.jit import inlined
+from keyspan.backends.jit import inlined
 
 
 @inlined

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from keyspan.process import FIRST_PROCESS
+from keyspan.backends.process import FIRST_PROCESS
 
 _WORTH_A_TEAM = 200_000  # multiply-adds; waking the threads takes about as long
 

@@ -25,7 +25,7 @@ from keyspan.backends.cpu.scores import (
     multiply,
     scale,
 )
-from keyspan.jit import inner
+from keyspan.backends.jit import inner
 
 
 @inner

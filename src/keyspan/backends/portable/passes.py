@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from keyspan.backends import dropout
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream, sum_dtype, unfused
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, sum_dtype, unfused
 from keyspan.backends.portable.steps import Step, by_cell, steps_of
 from keyspan.backends.products import mix_visible
 
@@ -122,7 +122,7 @@ def forward(problem: Problem, result: Result) -> None:
 
 def _forward(call: _Pass, result: Result) -> list[Tensor]:
     problem, lowest = call.problem, torch.finfo(call.dtype).min
-    result.out.zero_(), result.peak.fill_(lowest), result.total.zero_()
+    result.out.zero_(), result.row_max.fill_(lowest), result.row_sum.zero_()
     targets = [call.by_row(x) for x in result]
     sinks = None if problem.sinks is None else call.by_row(problem.sinks[None, :, None])
     for step in steps_of(problem):
@@ -140,21 +140,23 @@ def _forward(call: _Pass, result: Result) -> list[Tensor]:
     return [result.out]
 
 
-def backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gradients) -> None:
+def backward(
+    problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
+) -> None:
     d_k, d_v = [
         x if x.dtype == sum_dtype(x.dtype) else torch.empty_like(x, dtype=sum_dtype(x.dtype))
         for x in (gradients.k, gradients.v)
     ]
     sums = gradients._replace(k=d_k, v=d_v)
-    _with_care_if_needed(problem, lambda call: _backward(call, result, upstream, sums))
+    _with_care_if_needed(problem, lambda call: _backward(call, result, d_result, sums))
     gradients.k.copy_(d_k), gradients.v.copy_(d_v)
 
 
 def _backward(
-    call: _Pass, result: Result, upstream: Upstream, gradients: Gradients
+    call: _Pass, result: Result, d_result: ResultGradient, gradients: Gradients
 ) -> list[Tensor]:
     filled = [x.zero_() for x in gradients[:4] if x is not None]
-    saved = [call.by_row(x) for x in (result.peak, upstream.out, upstream.inverse)]
+    saved = [call.by_row(x) for x in (result.row_max, d_result.out, d_result.inv_sum)]
     out, d_q, deltas = map(call.by_row, (result.out, gradients.q, gradients.delta))
     from_keys = unfused(call.problem.q, call.problem.v, call.problem.bias, call.problem.seed)
     for step in steps_of(call.problem):
@@ -173,8 +175,8 @@ def _backward(
             delta = (flowing * call.rows(step, out)).sum(-1, keepdim=True)
         step.place.put(deltas, delta[..., None])
         shift = delta * inverse
-        if upstream.total is not None:
-            shift -= call.rows(step, call.by_row(upstream.total))
+        if d_result.row_sum is not None:
+            shift -= call.rows(step, call.by_row(d_result.row_sum))
         slope = _clear(slope.sub_(shift).mul_(e), hidden)
         if gradients.bias is not None:
             step.place.add(by_cell(gradients.bias, call.problem), slope)

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.arguments import distinct
 from keyspan.backends.contract import Problem
+from keyspan.backends.plan.blocks import Blocks, blocks_of
+from keyspan.backends.plan.layout import TILE
+from keyspan.backends.portable.outline import outline
+from keyspan.backends.portable.panels import Budget, Panel, Zone, columns_of, panels_of, zones_of
 from keyspan.backends.upload import upload
-from keyspan.plan.blocks import Blocks, blocks_of
-from keyspan.plan.layout import TILE
-from keyspan.plan.outline import outline
-from keyspan.plan.panels import Budget, Panel, Zone, columns_of, panels_of, zones_of
-from keyspan.spans import Array, Shape
+from keyspan.mask.arguments import distinct
+from keyspan.mask.spans import Array, Shape
 
 # A CPU wants a step's scores in its cache. Other devices want few launches.
 CPU_BUDGET, DEVICE_BUDGET = Budget(2**17, 2**21), Budget(2**22, 2**25)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from keyspan.backends import dropout
-from keyspan.backends.contract import Gradients, Problem, Result, Upstream
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
+from keyspan.backends.plan.blocks import Blocks, blocks_of
 from keyspan.backends.triton.backward import Saved, bias_kernel, keys_kernel, queries_kernel
 from keyspan.backends.triton.configs import Config, config_for
 from keyspan.backends.triton.forward import Results, decode_kernel, forward_kernel, join_kernel
 from keyspan.backends.triton.scores import Call
 from keyspan.backends.triton.tables import plan_table, tree_table
 from keyspan.backends.triton.views import View
-from keyspan.plan.blocks import Blocks, blocks_of
 
 # Decoding splits the keys until there are this many programs, each with at least so many keys.
 _PROGRAMS, _SPLIT_KEYS, _MOST_SPLITS = 512, 512, 64
@@ -77,18 +77,20 @@ def forward(problem: Problem, result: Result) -> None:
         math.ceil(_PROGRAMS / tasks), math.ceil(blocks.shape[3] / _SPLIT_KEYS), _MOST_SPLITS
     )
     size = splits * tasks * decode.rows * (decode.v_width + 2) if splits > 1 else 1
-    arguments = decode, call, table, results, result.peak.new_empty(size), folded, splits
+    arguments = decode, call, table, results, result.row_max.new_empty(size), folded, splits
     launch(decode_kernel, (tasks, splits), *arguments)
     if splits > 1:
         launch(join_kernel, (tasks,), *arguments)
 
 
-def backward(problem: Problem, result: Result, upstream: Upstream, gradients: Gradients) -> None:
+def backward(
+    problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
+) -> None:
     (call, blocks), q, k = _read(problem), problem.q, problem.k
     table, tree = plan_table(blocks, q.device), tree_table(blocks, q.device)
     saved = Saved(
-        _view(result.out), _view(upstream.out),
-        result.peak, upstream.inverse, upstream.total, gradients.delta,
+        _view(result.out), _view(d_result.out),
+        result.row_max, d_result.inv_sum, d_result.row_sum, gradients.delta,
     )  # fmt: skip
     d_q, d_k, d_v = map(_view, gradients[:3])
     by_rows, by_keys = _config("queries", problem), _config("keys", problem)

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keyspan.backends.plan import blocks, layout
+from keyspan.backends.plan.blocks import Blocks
+from keyspan.backends.triton import columns
 from keyspan.backends.upload import upload
-from keyspan.plan import blocks, columns, layout
-from keyspan.plan.blocks import Blocks
-from keyspan.spans import Array
+from keyspan.mask.spans import Array
 
 TILE, FANOUT = tl.constexpr(layout.TILE), tl.constexpr(columns.FANOUT)
 ALL, NONE = tl.constexpr(blocks.ALL), tl.constexpr(blocks.NONE)

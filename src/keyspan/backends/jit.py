@@ -1,0 +1,48 @@
+"""Compiling with Numba: the shared options, and a disk cache that sees every source file."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+_PACKAGE = Path(__file__).parent
+_SOURCES = ("jit.py", "plan/*.py", "dropout.py", "cpu/*.py", "triton/columns.py")
+
+# No fastmath: it would remove the handling of NaN and Inf that the promises rest on.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
+
+# For functions that only compiled code calls. They are compiled when that code is.
+inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    files = sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+
+
+def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    # Numba notices edits to the function's own file only. Its cache files carry the name.
+    function.__qualname__ = f"{function.__name__}_{_fingerprint()}"
+    try:
+        return compiler(cache=True, **_OPTIONS)(function)
+    except (RuntimeError, OSError):  # there is no folder to write to
+        return compiler(**_OPTIONS)(function)
+
+
+def entry(function: Callable[..., Any]) -> Any:
+    """A function that Python calls. Its first call compiles it, or loads it from disk.
+
+    It must fill arrays that it is given, and return only numbers. To return an array Numba runs
+    Python code, in which a Ctrl-C would turn into a SystemError.
+    """
+    return _cached(functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True), function)
+
+
+def native(function: Callable[..., Any], signature: Any) -> Any:
+    """`function` as a C function, compiled or loaded from disk now."""
+    return _cached(functools.partial(numba.cfunc, signature), function)

@@ -1,0 +1,221 @@
+"""Reading lengths, ids and offsets in every form that users write them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyspan.mask.encoding import untraced
+from keyspan.mask.limits import check_shape
+from keyspan.mask.spans import Array, Shape
+
+Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
+
+CPU = torch.device("cpu")
+UNLIMITED = 2**61  # further than any offset reaches, and safe to add to one
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+
+def device_of(value: object) -> torch.device:
+    return value.device if isinstance(value, Tensor) else CPU
+
+
+def _plain(value: Any) -> Any:
+    """Nested lists with the tensors in them, which may be on any device, as lists too."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | Tensor):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def _once(strides: Sequence[int]) -> tuple[Any, ...]:
+    """The index that takes one entry of each broadcast axis."""
+    return *(slice(None if step else 1) for step in strides), ...
+
+
+def _traced_tensor(value: Any) -> Tensor:
+    """Not `torch.as_tensor`, which would compile again for each new number."""
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value, device="cpu")
+    values = torch.tensor(value, device="cpu")
+    if values.is_floating_point():  # the default type may be too narrow for whole numbers
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    return values
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """`value` as a tensor of bools or real numbers. It may share memory with `value`."""
+    if isinstance(value, Tensor):
+        if value.is_nested or value.layout != torch.strided:
+            raise TypeError(f"{name} is nested or sparse. Pass an ordinary tensor.")
+        return value
+    if torch.compiler.is_compiling():
+        return _traced_tensor(value)
+    try:
+        array = np.asarray(_plain(value))
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged. Give all of its rows one length.") from error
+    if array.dtype == object and all(isinstance(item, int) for item in array.flat):
+        raise ValueError(f"{name} holds a number that does not fit in 64 bits. Use smaller ones.")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, got {value!r:.60}. Pass integers.")
+    # PyTorch takes neither read-only memory, negative strides nor a foreign byte order.
+    native = np.dtype(f"{array.dtype.kind}{min(array.dtype.itemsize, 8)}")
+    if 0 not in array.strides:
+        return torch.from_numpy(array.astype(native))
+    return torch.from_numpy(array[_once(array.strides)].astype(native)).expand(array.shape)
+
+
+def distinct(values: Tensor) -> Tensor:
+    """`values` with size 1 on the axes along which it was expanded."""
+    return values[_once(values.stride())]
+
+
+def on_host(values: Tensor) -> Tensor:
+    """`values` on the CPU with adjacent last entries. Axes that broadcast still do."""
+    if values.is_cpu and values.stride(-1) <= 1:
+        return values
+    return distinct(values).contiguous().cpu().expand(values.shape)
+
+
+def _check_integer_type(name: str, values: Tensor) -> None:
+    if values.dtype == torch.bool or values.dtype.is_complex:
+        raise TypeError(
+            f"{name} is {values.dtype}: it must hold integers. "
+            "For a bool mask use ks.padding or Mask.from_dense."
+        )
+
+
+def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HIGHEST) -> Array:
+    """`values` as int64, each in `low..high`. It may share their memory, and is not traceable."""
+    _check_integer_type(name, values)
+    if values.is_meta:
+        raise ValueError(f"{name} is on the meta device, so it has no values. Pass real ones.")
+    fractional = values.dtype.is_floating_point
+    array = (values.double() if fractional else values).numpy(force=True)
+    if fractional and not (whole := np.isfinite(array) & (array == np.floor(array))).all():
+        raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
+    if array.size and (array.dtype.kind != "i" or (low, high) != (_LOWEST, _HIGHEST)):
+        for extreme in int(array.min()), int(array.max()):
+            if not low <= extreme <= high:
+                raise ValueError(f"{name} holds {extreme}. Pass values in the range {low}..{high}.")
+    return array.astype(np.int64, copy=False)
+
+
+def flag_array(name: str, values: Tensor) -> Array:
+    """Bools, or zeros and ones, as bools. Otherwise as `integer_array`."""
+    if values.dtype == torch.bool:
+        return values.numpy(force=True)
+    return integer_array(name, values, 0, 1).astype(bool)
+
+
+@untraced(lambda values, *_: torch.empty(values.shape, dtype=torch.int64, device="cpu"))
+def _whole_numbers(values: Tensor, name: str, low: int, high: int) -> Tensor:
+    return torch.from_numpy(integer_array(name, values, low, high).copy())
+
+
+def integers(name: str, value: Ints, low: int = _LOWEST, high: int = _HIGHEST) -> Tensor:
+    """A copy of `value` as int64 on the CPU, each of its numbers in `low..high`."""
+    values = as_tensor(name, value)
+    _check_integer_type(name, values)
+    return _whole_numbers(values, name, low, high)
+
+
+def integer(name: str, value: Any, low: float = 0) -> int:
+    """One whole number that is at least `low`."""
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        values = integers(name, value)
+        if values.ndim:
+            raise TypeError(f"{name} has shape {tuple(values.shape)}. Pass one integer.")
+        value = int(values)
+    if value < low:
+        raise ValueError(f"{name} is {value}. Pass {low} or more.")
+    return value
+
+
+def one_id(name: str, value: Any) -> int:
+    """One id, which may be any int64."""
+    value = integer(name, value, _LOWEST)
+    if value > _HIGHEST:
+        raise ValueError(f"{name} is {value}, which no id can be. Pass one that fits in 64 bits.")
+    return value
+
+
+def sizes(q_len: int | None, kv_len: int | None) -> tuple[int, int]:
+    """`q_len` and `kv_len`, of which one that is `None` equals the other."""
+    if q_len is None and kv_len is None:
+        raise TypeError("q_len and kv_len are both None. Pass at least one of them.")
+    q_len = integer("kv_len", kv_len) if q_len is None else integer("q_len", q_len)
+    kv_len = q_len if kv_len is None else integer("kv_len", kv_len)
+    check_shape((1, 1, q_len, kv_len))
+    return q_len, kv_len
+
+
+def by_sequence(name: str, values: Tensor) -> Tensor:
+    """Check that `values` is `(batch, length)`. A vector is one sequence."""
+    if values.ndim not in (1, 2):
+        raise ValueError(f"{name} has shape {tuple(values.shape)}. Pass it as (batch, length).")
+    return values if values.ndim == 2 else values[None]
+
+
+def sequences(name: str, values: Tensor) -> int:
+    """The batch of a number or of a `(batch,)` vector."""
+    if values.ndim > 1:
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}. Pass one number, or one per sequence."
+        )
+    return values.numel()
+
+
+def read_offset(offset: Ints | None, q_len: int, kv_len: int) -> tuple[Tensor | None, Shape]:
+    """`offset` as a tensor, and the shape of a mask that has it."""
+    if offset is None:
+        return None, (1, 1, q_len, kv_len)
+    offsets = as_tensor("offset", offset)
+    check_shape(shape := (sequences("offset", offsets), 1, q_len, kv_len))
+    return offsets, shape
+
+
+def position_array(offsets: Tensor | None, shape: Sequence[int]) -> Array:
+    """Where each query sits among the keys, in a shape that broadcasts to `shape[:3]`."""
+    _, _, q_len, kv_len = shape
+    if offsets is None:
+        return np.arange(kv_len - q_len, kv_len)
+    return integer_array("offset", offsets, -(2**60), 2**60).reshape(-1, 1, 1) + np.arange(q_len)
+
+
+@untraced(lambda _, shape: torch.empty(*shape[:3], 1, dtype=torch.int64, device="cpu"))
+def _positions(offsets: Tensor | None, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(position_array(offsets, shape)).view(*shape[:3], 1)
+
+
+def positions(q_len: int, kv_len: int, offset: Ints | None = None) -> Tensor:
+    """Where each query sits among the keys, as `(batch, 1, q_len, 1)`."""
+    return _positions(*read_offset(offset, q_len, kv_len))
+
+
+def reach(name: str, keys: int | None) -> int:
+    """How far a window goes on one side."""
+    if keys is None:
+        return UNLIMITED
+    keys = integer(name, keys, -math.inf)
+    if keys < 0:
+        raise ValueError(
+            f"{name} is {keys}: a window cannot be negative. Pass {name}=None for no limit."
+        )
+    return min(keys, UNLIMITED)
+
+
+def require_own_positions(what: str, q_len: int, kv_len: int) -> None:
+    if q_len > kv_len:
+        raise ValueError(
+            f"{what} needs each query's position among the keys, but q_len is {q_len} and kv_len "
+            f"only {kv_len}. For cross-attention use ks.documents(ids, query_ids=...)."
+        )
+
+
+def flags(name: str, values: Tensor) -> Tensor:
+    """Bools, or zeros and ones, as bools on the CPU."""
+    return values.cpu() if values.dtype == torch.bool else integers(name, values, 0, 1).bool()

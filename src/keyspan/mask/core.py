@@ -1,0 +1,413 @@
+"""The `Mask` type."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from keyspan.mask import indexing, spans
+from keyspan.mask.arguments import (
+    CPU,
+    Ints,
+    as_tensor,
+    device_of,
+    integer,
+    integers,
+    on_host,
+    sizes,
+)
+from keyspan.mask.encoding import decode, encode, read, untraced
+from keyspan.mask.limits import check_cells, check_shape, check_spans
+from keyspan.mask.pictures.text import text
+from keyspan.mask.spans import Shape
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+FORMAT_VERSION = 1
+
+
+class Mask:
+    """Which keys each query may attend to, as a few spans of keys per row. It is immutable.
+
+    Masks come from builders such as `causal` and `padding`, from the `from_*` methods, and from
+    `&`, `|`, `~` and indexing.
+
+    >>> import keyspan as ks
+    >>> print(ks.causal(3) & ks.valid_lengths([2], 3))
+    ■ · ·
+    ■ ■ ·
+    ■ ■ ·
+    """
+
+    __module__ = "keyspan.mask"  # the path that saved masks name
+    __slots__ = ("__weakref__", "_device", "_packed", "_shape")
+    __array_ufunc__ = None  # so that `array & mask` reaches `__rand__`
+
+    def __init__(self, packed: Tensor, shape: Shape, device: torch.device = CPU) -> None:
+        self._packed, self._shape, self._device = packed, shape, device
+
+    @classmethod
+    def from_dense(cls, allowed: Any) -> "Mask":
+        """From a bool `(q_len, kv_len)` or 4-D tensor in which `True` means *may attend*."""
+        cells = _cells("allowed", allowed)
+        return cls(_from_dense(cells), _shape_of(cells), cells.device)
+
+    @classmethod
+    def from_blocked(cls, blocked: Any) -> "Mask":
+        """The same with `True` for *hidden*, as in the `attn_mask` of `torch.nn`."""
+        return cls.from_dense(_cells("blocked", blocked)).complement()
+
+    @classmethod
+    def from_spans(cls, starts: Ints, ends: Ints, kv_len: int) -> "Mask":
+        """From half-open spans, as `(batch, heads, q_len, spans)` integers in `0..kv_len`.
+
+        They may be in any order, overlap, or be empty (`start >= end`).
+
+        >>> print(Mask.from_spans([[[[3, 0]]]], [[[[5, 1]]]], 6))
+        ■ · · ■ ■ ·
+        """
+        kv_len = integer("kv_len", kv_len)
+        starts, ends = as_tensor("starts", starts), as_tensor("ends", ends)
+        if starts.ndim != 4 or starts.shape != ends.shape:
+            raise ValueError(
+                f"starts is {tuple(starts.shape)} and ends is {tuple(ends.shape)}. "
+                "Pass both as (batch, heads, q_len, spans)."
+            )
+        check_shape((*starts.shape[:3], kv_len))
+        check_spans(starts.numel())
+        bounds = integers("starts", starts, 0, kv_len), integers("ends", ends, 0, kv_len)
+        return between(*bounds, kv_len).to(starts.device)
+
+    @classmethod
+    def from_mask_mod(
+        cls,
+        fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+        batch: int | None,
+        heads: int | None,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        device: torch.device | str | int = CPU,
+    ) -> "Mask":
+        """From a FlexAttention predicate `fn(b, h, q_idx, kv_idx)`, run on `device`.
+
+        It is asked about every cell, a few million at a time. A `batch` or `heads` of `None`
+        broadcasts. As in FlexAttention, `q_idx` starts at 0 whatever `kv_len` is.
+
+        >>> print(Mask.from_mask_mod(lambda b, h, i, j: (i + j) % 2 == 0, None, None, 2, 4))
+        ■ · ■ ·
+        · ■ · ■
+        """
+        from keyspan.mask import flex
+
+        batch = 1 if batch is None else integer("batch", batch)
+        heads = 1 if heads is None else integer("heads", heads)
+        shape, device = (batch, heads, *sizes(q_len, kv_len)), torch.device(device)
+        return cls(encode(flex.from_mask_mod(fn, shape, device)), shape, device)
+
+    @property
+    def shape(self) -> Shape:
+        """`(batch, heads, q_len, kv_len)`. A `batch` or `heads` of 1 broadcasts."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return 4
+
+    @property
+    def device(self) -> torch.device:
+        """Where `to_dense` and its like put their results. A mask serves tensors on any device."""
+        return self._device
+
+    @property
+    def density(self) -> float:
+        """The visible share of all cells."""
+        return int(spans.row_counts(spans_of(self)).sum()) / max(math.prod(self._shape), 1)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the spans: 4 bytes a row and at most 8 a span."""
+        return self._packed.nbytes
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
+        """The same mask for another `device`. The spans stay on the host, where plans are made."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"A mask has no dtype, got {device}. Use to_additive({device}).")
+        target = torch.device(device)
+        return self if target == self._device else Mask(self._packed, self._shape, target)
+
+    def equal(self, other: "Mask") -> bool:
+        """Whether `other` has the same shape and the same visible cells."""
+        return spans.equal(spans_of(self), spans_of(_operand(other, "equal")))
+
+    def to_dense(self) -> Tensor:
+        """A bool tensor of `shape`, `True` where a query may attend."""
+        check_cells("The dense mask", self._shape)
+        return _to_dense(self._packed, self._shape).to(self._device)
+
+    def to_additive(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A tensor of `shape` to add to scores: 0 where visible, `-inf` where hidden."""
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+            raise TypeError(f"dtype is {dtype}. Pass float32, bfloat16, float16 or float64.")
+        allowed = self.to_dense()
+        return torch.full_like(allowed, -math.inf, dtype=dtype).masked_fill_(allowed, 0)
+
+    def to_block_mask(self, block_size: int = 128) -> "BlockMask":
+        """A FlexAttention `BlockMask` on `device`, whose `mask_mod` is exact."""
+        from keyspan.mask import flex
+
+        return flex.block_mask(spans_of(self), integer("block_size", block_size, 1), self._device)
+
+    def to_spans(self) -> tuple[Tensor, Tensor]:
+        """Sorted `starts` and `ends` for `from_spans`. Short rows are padded with `0:0`."""
+        starts, ends = torch.from_numpy(spans.to_padded(spans_of(self))).to(self._device)
+        return starts, ends
+
+    def row_counts(self) -> Tensor:
+        """How many keys each query sees, as `(batch, heads, q_len)`."""
+        return _row_counts(self._packed, self._shape[:3]).to(self._device)
+
+    def key_counts(self) -> Tensor:
+        """How many queries see each key, as `(batch, heads, kv_len)`."""
+        batch, heads, _, kv_len = self._shape
+        check_cells("key_counts", (batch, heads, 1, kv_len))
+        return _key_counts(self._packed, (batch, heads, kv_len)).to(self._device)
+
+    def __and__(self, other: "Mask") -> "Mask":
+        shape, device = _common(self, other, "&")
+        return Mask(_intersection(self._packed, other._packed, shape), shape, device)
+
+    def __or__(self, other: "Mask") -> "Mask":
+        shape, device = _common(self, other, "|")
+        return Mask(_union(self._packed, other._packed, shape), shape, device)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def complement(self) -> "Mask":
+        """`~mask`, as a method: `torch.compile` traces the operator `~` on tensors only."""
+        return Mask(_complement(self._packed), self._shape, self._device)
+
+    __invert__ = complement
+
+    def __getitem__(self, key: Any) -> "Mask":
+        """Index with ints, slices and at most one vector, which on the keys must rise.
+
+        The result stays 4-D, and a `batch` or `heads` that broadcasts stays 1.
+        """
+        packed, shape = indexing.select(self._packed, self._shape, key)
+        return Mask(packed, shape, self._device)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A Mask is neither true nor false. Combine masks with & and |, not `and` and `or`, "
+            "and test for one with `mask is not None`."
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("A Mask is not iterable. Index it: mask[b] is the mask of sequence b.")
+
+    def __repr__(self) -> str:
+        return f"Mask(shape={self._shape}, density={self.density:.3g})"
+
+    def __str__(self) -> str:
+        return text(spans_of(self))
+
+    def _repr_html_(self) -> str:
+        from keyspan.mask.pictures.html import mask_html
+
+        return mask_html(spans_of(self))
+
+    def plot(self, *, labels: Any = None, query_labels: Any = None, ax: Any = None) -> Any:
+        """Draw the mask with Matplotlib (the `plot` extra), and return the figure.
+
+        `labels` names the keys, and the queries too unless `query_labels` does. With `ax`, a mask
+        of one sequence and one head is drawn there.
+        """
+        from keyspan.mask.pictures.figures import mask_figure
+
+        return mask_figure(spans_of(self), labels, query_labels, ax)
+
+    def __copy__(self) -> "Mask":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Mask":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "spans": torch.from_numpy(spans_of(self).packed),
+            "device": torch.empty(0, dtype=torch.uint8, device=self._device),  # for map_location
+        }
+
+    def __setstate__(self, state: Any) -> None:
+        loaded = _read_state(state)
+        self._packed, self._shape, self._device = (
+            encode(loaded),
+            loaded.shape,
+            state["device"].device,
+        )
+
+
+def _read_state(state: Any) -> spans.Spans:
+    version = state.get("version") if isinstance(state, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ValueError(
+            f"This saved mask has format version {version}, and this keyspan reads version "
+            f"{FORMAT_VERSION}. Upgrade keyspan."
+        )
+    whole = version == FORMAT_VERSION and all(
+        isinstance(state.get(part), Tensor) for part in ("spans", "device")
+    )
+    if not whole:
+        raise ValueError("This mask's data is damaged: a part is missing. Build the mask again.")
+    return read(state["spans"])
+
+
+def spans_of(mask: Mask) -> spans.Spans:
+    return decode(mask._packed)
+
+
+def between(starts: Tensor, ends: Tensor, kv_len: int) -> Mask:
+    """Rows see `starts <= j < ends`, for 4-D int64 CPU tensors whose axes of size 1 broadcast.
+
+    The axes are `(batch, heads, q_len, spans)`. Bounds may lie outside the keys.
+    """
+    batch, heads, q_len = [
+        b if a == 1 else a for a, b in zip(starts.shape[:3], ends.shape[:3], strict=True)
+    ]
+    return Mask(_between(starts, ends, kv_len), (batch, heads, q_len, kv_len))
+
+
+def _shape_of(cells: Tensor) -> Shape:
+    batch, heads, q_len, kv_len = cells.shape
+    return batch, heads, q_len, kv_len
+
+
+def _cells(name: str, value: Any) -> Tensor:
+    cells = as_tensor(name, value)
+    if cells.dtype != torch.bool:
+        raise TypeError(
+            f"{name} is {cells.dtype}: its numbers could be flags or a bias. Pass a bool tensor, "
+            "such as `x == 1` for flags or `x == 0` for an additive mask."
+        )
+    if cells.ndim not in (2, 4):
+        raise ValueError(
+            f"{name} is {tuple(cells.shape)}. Pass (q_len, kv_len) or (batch, heads, q_len, "
+            f"kv_len): {name}[:, None] makes one mask per sequence of a 3-D tensor."
+        )
+    cells = cells if cells.ndim == 4 else cells[None, None]
+    check_shape(cells.shape)
+    return cells
+
+
+def _operand(other: object, operation: str) -> Mask:
+    if not isinstance(other, Mask):
+        raise TypeError(
+            f"{operation} needs two masks, got a {type(other).__name__}. "
+            "Convert it with ks.padding or Mask.from_dense."
+        )
+    return other
+
+
+def _common(a: Mask, b: Mask, operation: str) -> tuple[Shape, torch.device]:
+    (batch, heads, q_len, kv_len), other = a.shape, _operand(b, operation).shape
+    shape = (other[0] if batch == 1 else batch, other[1] if heads == 1 else heads, q_len, kv_len)
+    if not fits(other, shape):
+        raise ValueError(
+            f"Masks of shapes {a.shape} and {other} do not fit in {operation}. "
+            "Build both with the same q_len and kv_len; batch and heads must be equal or 1."
+        )
+    check_shape(shape)
+    return shape, b.device if a.device.type == "cpu" else a.device
+
+
+def fits(mask: Shape, target: Sequence[int]) -> bool:
+    """Whether a mask of the first shape broadcasts to the second."""
+    return (
+        (mask[0] == 1 or mask[0] == target[0])
+        and (mask[1] == 1 or mask[1] == target[1])
+        and mask[2] == target[2]
+        and mask[3] == target[3]
+    )
+
+
+@untraced()
+def _between(starts: Tensor, ends: Tensor, kv_len: int) -> Tensor:
+    return encode(spans.between(starts.numpy(), ends.numpy(), kv_len))
+
+
+@untraced()
+def _from_dense(allowed: Tensor) -> Tensor:
+    return encode(spans.from_dense(on_host(allowed).numpy()))
+
+
+@untraced()
+def _intersection(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
+    return encode(spans.intersection(decode(a), decode(b), shape))
+
+
+@untraced()
+def _union(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
+    return encode(spans.union(decode(a), decode(b), shape))
+
+
+@untraced()
+def _complement(packed: Tensor) -> Tensor:
+    return encode(spans.complement(decode(packed)))
+
+
+@untraced(lambda packed, shape: packed.new_empty(shape, dtype=torch.bool, device="cpu"))
+def _to_dense(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(spans.to_dense(decode(packed)))
+
+
+def _fake_counts(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    return packed.new_empty(shape, dtype=torch.int64, device="cpu")
+
+
+@untraced(_fake_counts)
+def _row_counts(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(spans.row_counts(decode(packed)))
+
+
+@untraced(_fake_counts)
+def _key_counts(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(spans.key_counts(decode(packed)))
+
+
+def _collate(masks: Sequence[Mask], *, collate_fn_map: object = None) -> Mask:
+    """Join the masks of a `DataLoader`'s samples on the batch axis."""
+    shapes = [_operand(mask, "Collation").shape for mask in masks]
+    sample = (max(shape[1] for shape in shapes), *shapes[0][2:])
+    if not all(fits(shape, (shape[0], *sample)) for shape in shapes):
+        raise ValueError(
+            f"Masks of shapes {sorted(set(shapes))} cannot be joined on batch. "
+            "Build each sample's mask at the padded length."
+        )
+    joined = spans.join([spans.expand(spans_of(m), (m.shape[0], *sample)) for m in masks])
+    return Mask(encode(joined), joined.shape, masks[0].device)
+
+
+def _unflatten(leaves: Any, context: tuple[Shape, torch.device]) -> Mask:
+    (packed,), (shape, device) = leaves, context
+    return Mask(packed, shape, device if device_of(packed) == CPU else packed.device)
+
+
+default_collate_fn_map[Mask] = _collate
+torch.serialization.add_safe_globals([Mask])
+pytree.register_pytree_node(
+    Mask,
+    lambda mask: ([mask._packed], (mask._shape, mask._device)),
+    _unflatten,
+    serialized_type_name="keyspan.Mask",
+    flatten_with_keys_fn=lambda mask: (
+        [(pytree.GetAttrKey("_packed"), mask._packed)],
+        (mask._shape, mask._device),
+    ),
+)

@@ -1,0 +1,104 @@
+"""What `mask[b, h, q, k]` selects."""
+
+import math
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyspan.mask import spans
+from keyspan.mask.arguments import as_tensor, integer, integers
+from keyspan.mask.encoding import decode, encode, untraced
+from keyspan.mask.limits import MAX_LENGTH, check_shape
+from keyspan.mask.spans import Shape
+
+_AXES = ("batch", "heads", "q_len", "kv_len")
+
+
+@untraced()
+def _slice(packed: Tensor, axis: int, start: int, stop: int, step: int) -> Tensor:
+    if axis == 3:
+        return encode(spans.take_keys(decode(packed), range(start, stop, step)))
+    return encode(spans.take(decode(packed), axis, np.arange(start, stop, step)))
+
+
+@untraced()
+def _pick(packed: Tensor, axis: int, index: Tensor) -> Tensor:
+    source = decode(packed)
+    places = index.numpy() % max(source.shape[axis], 1)
+    if axis < 3:
+        return encode(spans.take(source, axis, places))
+    if (np.diff(places) <= 0).any():
+        raise ValueError("The index on kv_len does not rise. Sort it and drop its repeats.")
+    return encode(spans.take_keys(source, places))
+
+
+def _four(key: Any) -> list[Any]:
+    items = list(key) if isinstance(key, tuple) else [key]
+    for place, item in enumerate(items):
+        if isinstance(item, EllipsisType):  # under torch.compile, `is` would fix a slice's bounds
+            items[place : place + 1] = [slice(None)] * (5 - len(items))
+            break
+    if len(items) > 4 or any(isinstance(item, NoneType | EllipsisType) for item in items):
+        raise ValueError(f"A mask stays 4-D, so {key!r} cannot index it. Write mask[b, h, q, k].")
+    return items + [slice(None)] * (4 - len(items))
+
+
+def _index_vector(name: str, item: Any, size: int | None) -> Tensor:
+    """An axis that broadcasts has no `size`: it stands for any."""
+    index = as_tensor(name, item)
+    flags = index.dtype == torch.bool
+    if index.ndim > 1 or (flags and (index.ndim == 0 or size not in (None, index.shape[0]))):
+        raise ValueError(
+            f"{name} has shape {tuple(index.shape)}. "
+            "Pass a vector of integers, or one bool for each entry."
+        )
+    index = index.nonzero() if flags else index
+    check_shape((index.numel(), 1, 1, 1))
+    return (
+        integers(name, index) if size is None else integers(name, index, -size, size - 1)
+    ).flatten()
+
+
+def _bound(name: str, value: Any, size: int, default: int) -> int:
+    """One end of a slice, in `0..size`. Unlike `slice.indices`, this leaves sizes symbolic."""
+    if value is None:
+        return default
+    value = integer(name, value, -math.inf)
+    return max(value + size, 0) if value < 0 else min(value, size)
+
+
+def _select_on(packed: Tensor, axis: int, size: int, item: Any) -> tuple[Tensor, int]:
+    """The packed spans and the size of `axis` after indexing it with `item`."""
+    name, broadcasts = f"The index on {_AXES[axis]}", axis < 2 and size == 1
+    if not isinstance(item, slice):
+        index = _index_vector(name, item, None if broadcasts else size)
+        return (packed, 1) if broadcasts else (_pick(packed, axis, index), index.shape[0])
+    step = 1 if item.step is None else integer(f"The step on {_AXES[axis]}", item.step, 1)
+    start, stop = _bound(name, item.start, size, 0), _bound(name, item.stop, size, size)
+    count = max(0, (stop - start + step - 1) // step)
+    if broadcasts or count == size:
+        return packed, size
+    return _slice(packed, axis, start, stop, min(step, MAX_LENGTH)), count
+
+
+def select(packed: Tensor, shape: Shape, key: Any) -> tuple[Tensor, Shape]:
+    """The packed spans and the shape of `mask[key]`."""
+    items, result = _four(key), list(shape)
+    vectors = [not isinstance(i, slice | int) and as_tensor("index", i).ndim > 0 for i in items]
+    if sum(vectors) > 1:
+        raise ValueError(
+            "Two index vectors could mean pairs or a grid. For a grid, index one axis at a time."
+        )
+    for axis in (2, 0, 1, 3):  # the queries first: that usually leaves the fewest rows
+        if not _is_everything(items[axis]):
+            packed, result[axis] = _select_on(packed, axis, shape[axis], items[axis])
+    return packed, (result[0], result[1], result[2], result[3])
+
+
+def _is_everything(item: Any) -> bool:
+    return (
+        isinstance(item, slice) and item.start is None and item.stop is None and item.step is None
+    )

@@ -1,0 +1,54 @@
+"""Algebra on sorted half-open intervals of keys, in NumPy, with no loop over rows."""
+
+from keyspan.mask.spans.algebra import complement, intersection, union
+from keyspan.mask.spans.results import equal, key_counts, row_counts, to_dense, to_padded
+from keyspan.mask.spans.selection import expand, join, take, take_keys
+from keyspan.mask.spans.sources import (
+    ancestors,
+    between,
+    from_dense,
+    matching,
+    own_documents,
+    pieces,
+)
+from keyspan.mask.spans.store import (
+    Array,
+    Shape,
+    Shared,
+    Spans,
+    clipped,
+    concatenate,
+    listed,
+    one_a_row,
+)
+from keyspan.mask.spans.validation import parse
+
+__all__ = [
+    "Array",
+    "Shape",
+    "Shared",
+    "Spans",
+    "ancestors",
+    "between",
+    "clipped",
+    "complement",
+    "concatenate",
+    "equal",
+    "expand",
+    "from_dense",
+    "intersection",
+    "join",
+    "key_counts",
+    "listed",
+    "matching",
+    "one_a_row",
+    "own_documents",
+    "parse",
+    "pieces",
+    "row_counts",
+    "take",
+    "take_keys",
+    "to_dense",
+    "to_padded",
+    "union",
+]

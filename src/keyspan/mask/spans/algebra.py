@@ -1,0 +1,109 @@
+"""Intersection, union and complement. `shape` is the one that two operands broadcast to."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from keyspan.mask.spans.line import to_line
+from keyspan.mask.spans.selection import expand, source_rows
+from keyspan.mask.spans.sources import between
+from keyspan.mask.spans.store import (
+    Array,
+    Shared,
+    Spans,
+    allocate,
+    clear_empty,
+    clear_rows,
+    copy_runs,
+    from_rows,
+    listed,
+    with_pool,
+    without_empty,
+)
+
+
+def intersection(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
+    """The cells in both, at the cost of the result and of the operand with fewer spans."""
+    for whole, other in (a, b), (b, a):
+        if whole.count == 1 and whole.ends[0] - whole.starts[0] == shape[3]:  # a decoding step
+            return Spans(listed(other).packed.copy())
+    if a.single and b.single:
+        return _overlap(a, b, shape)
+    if isinstance(a, Shared) and isinstance(b, Shared):
+        return _pair_by_pair(a, b, shape)
+    few, many = (a, b) if a.count * b.rows <= b.count * a.rows else (b, a)
+    rows = source_rows(many, shape)
+    if isinstance(many, Shared):
+        rows, many = many.index[rows], many.pool
+    return _cut_out(listed(expand(few, shape)), many, rows)
+
+
+def _overlap(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
+    spans = allocate(shape, math.prod(shape[:3]))
+    rows, a_rows, b_rows = shape[:3], a.shape[:3], b.shape[:3]
+    np.maximum(a.starts.reshape(a_rows), b.starts.reshape(b_rows), out=spans.starts.reshape(rows))
+    np.minimum(a.ends.reshape(a_rows), b.ends.reshape(b_rows), out=spans.ends.reshape(rows))
+    if np.count_nonzero(spans.starts):  # else every empty span is 0:0 already
+        clear_empty(spans)
+    return spans
+
+
+def _pair_by_pair(a: Shared, b: Shared, shape: Sequence[int]) -> Spans:
+    """Intersect each pair of pooled rows once."""
+    a_rows, b_rows = a.index[source_rows(a, shape)], b.index[source_rows(b, shape)]
+    names = a_rows.astype(np.int64) * b.pool.rows + b_rows
+    _, pairs, index = np.unique(names, return_index=True, return_inverse=True)
+    few = listed(from_rows((1, 1, len(pairs), shape[3]), a.pool, a_rows[pairs]))
+    return from_rows(shape, _cut_out(few, b.pool, b_rows[pairs]), index)
+
+
+def _cut_out(few: Spans, many: Spans, rows: Array) -> Spans:
+    """What the spans of row `r` of `few` cover of row `rows[r]` of `many`."""
+    first, counts = _overlapping(few, many, rows)
+    totals = np.add.reduceat(counts, few.first[:-1])
+    empty = np.flatnonzero(totals == 0)
+    fillers = few.first[empty]  # an empty row takes any one span, and clears it below
+    first[fillers], counts[fillers], totals[empty] = 0, 1, 1
+    spans = allocate(few.shape, int(totals.sum()))
+    spans.first[1:] = totals.cumsum()
+    copy_runs(spans, many, first, counts)
+    live = counts > 0
+    tails = counts[live].cumsum() - 1
+    heads = tails - (counts[live] - 1)
+    spans.starts[heads] = np.maximum(spans.starts[heads], few.starts[live])
+    spans.ends[tails] = np.minimum(spans.ends[tails], few.ends[live])
+    clear_rows(spans, empty)
+    return spans
+
+
+def _overlapping(few: Spans, many: Spans, rows: Array) -> tuple[Array, Array]:
+    """For each span of `few`, the first span of `many` that it overlaps, and how many it does."""
+    starts, ends = to_line(many)
+    origins = rows.astype(np.int64).repeat(few.first[1:] - few.first[:-1]) * (few.shape[3] + 1)
+    first = ends.searchsorted(origins + few.starts, "right")
+    return first, np.maximum(starts.searchsorted(origins + few.ends) - first, 0)
+
+
+def union(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
+    """The cells in either."""
+    if not (a.single and b.single):
+        return complement(intersection(complement(a), complement(b), shape))
+    bounds = np.empty((2, *shape[:3], 2), np.int32)
+    for side, spans in enumerate((a, b)):
+        bounds[0, ..., side] = spans.starts.reshape(spans.shape[:3])
+        bounds[1, ..., side] = spans.ends.reshape(spans.shape[:3])
+    return between(bounds[0], bounds[1], shape[3])
+
+
+def complement(spans: Spans) -> Spans:
+    """The gaps before, between and after each row's spans."""
+    if isinstance(spans, Shared):
+        return with_pool(spans, complement(spans.pool))
+    first = spans.first + np.arange(spans.rows + 1, dtype=np.int32)  # a row has one gap more
+    inner = np.ones(spans.count + spans.rows + 1, bool)
+    inner[first] = False
+    starts, ends = np.zeros(len(inner) - 1, np.int32), np.empty(len(inner) - 1, np.int32)
+    starts[inner[:-1]] = spans.ends
+    ends[inner[1:]], ends[first[1:] - 1] = spans.starts, spans.shape[3]
+    return without_empty(spans.shape, first, starts, ends)

@@ -1,0 +1,193 @@
+"""How spans lie in memory: listed row by row, or shared among rows."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keyspan.mask.limits import check_shape, check_spans
+
+Array = NDArray[Any]
+Shape = tuple[int, int, int, int]
+T = TypeVar("T")
+
+PIECE = 2**16  # spans that are worked on at once, where each needs several wide temporaries
+SHARED = -1  # opens the packed form of `Shared`, where a listed one has its batch
+
+
+class Spans:
+    """The visible keys of every row of a `(batch, heads, q_len, kv_len)` mask.
+
+    Row `r` owns `starts[i]:ends[i]` for `i` in `first[r]:first[r + 1]`. Its spans are sorted, and
+    neither touch nor are empty, except that a row which sees nothing owns the one span `0:0`. So
+    equal masks have equal `first`, `starts` and `ends`, and most have exactly one span a row.
+
+    The arrays are views of `packed`: the shape, `first`, `starts` and `ends`, as int32.
+    """
+
+    def __init__(self, packed: Array) -> None:
+        self.packed = packed
+        self.shape: Shape = tuple(packed[:4].tolist())
+        self.rows = rows = math.prod(self.shape[:3])
+        self.count = count = (len(packed) - rows - 5) // 2
+        self.first = packed[4 : rows + 5]
+        self.starts = packed[rows + 5 : rows + 5 + count]
+        self.ends = packed[rows + 5 + count :]
+        self.single = count == rows
+        self._derived: dict[Hashable, Any] = {}
+
+    def cached(self, key: Hashable, derive: Callable[[], T]) -> T:
+        """`derive()`, computed once for these spans. Plans are kept here."""
+        if key not in self._derived:
+            return self._derived.setdefault(key, derive())  # threads that race get one winner
+        return self._derived[key]
+
+    def owners(self) -> Array:
+        """The row of each span."""
+        rows = np.arange(self.rows)
+        return rows if self.single else rows.repeat(self.first[1:] - self.first[:-1])
+
+
+class Shared(Spans):
+    """Rows that repeat many spans, as under padding with holes: row `r` is `pool`'s `index[r]`.
+
+    The algebra works on the pool. `first`, `starts` and `ends` are listed when first asked for.
+    `packed` is `SHARED`, the shape, `index` and the packed pool.
+    """
+
+    def __init__(self, shape: Sequence[int], pool: Spans, index: Array, count: int) -> None:
+        self.packed = np.concatenate([(SHARED, *shape), index, pool.packed], dtype=np.int32)
+        self.shape = tuple(self.packed[1:5].tolist())
+        self.rows, self.count, self.single = len(index), count, False
+        self.index = self.packed[5 : 5 + self.rows]
+        self.pool = Spans(self.packed[5 + self.rows :])
+        self._derived = {}
+
+    def __getattr__(self, name: str) -> Array:
+        if name not in ("first", "starts", "ends"):
+            raise AttributeError(name)
+        return getattr(self.cached(listed, lambda: listed(self)), name)
+
+
+def allocate(shape: Sequence[int], count: int) -> Spans:
+    """Room for `count` spans. `first` is filled in if that is one a row, else only its 0."""
+    check_shape(shape)
+    check_spans(count)
+    packed = np.empty(math.prod(shape[:3]) + 5 + 2 * count, np.int32)
+    packed[:5] = *shape, 0
+    spans = Spans(packed)
+    if spans.single:
+        spans.first[:] = np.arange(count + 1, dtype=np.int32)
+    return spans
+
+
+def clipped(bounds: Array, kv_len: int) -> Array:
+    """`bounds` cut to `0..kv_len`, without the microseconds that `np.clip` spends in Python."""
+    return np.minimum(np.maximum(bounds, 0), kv_len)
+
+
+def one_a_row(shape: Sequence[int], starts: Array | None, ends: Array) -> Spans:
+    """From bounds that broadcast to `shape[:3]` and lie in `0..kv_len`. No `starts` is all 0."""
+    spans = allocate(shape, math.prod(shape[:3]))
+    spans.ends.reshape(shape[:3])[...] = ends
+    spans.starts.reshape(shape[:3])[...] = 0 if starts is None else starts
+    if starts is not None:
+        clear_empty(spans)
+    return spans
+
+
+def concatenate(shape: Sequence[int], source: Iterable[Spans]) -> Spans:
+    """The rows of all parts, in order. A lone part that has the `shape` is the result."""
+    parts, count = [], 0
+    for part in source:
+        parts.append(part)
+        check_spans(count := count + part.count)
+    if len(parts) == 1 and parts[0].shape == tuple(shape):
+        return parts[0]
+    spans, row, at = allocate(shape, count), 0, 0
+    for part in map(listed, parts):
+        own = slice(at, at + part.count)
+        spans.first[row + 1 : row + 1 + part.rows] = part.first[1:] + at
+        spans.starts[own], spans.ends[own] = part.starts, part.ends
+        row, at = row + part.rows, own.stop
+    return spans
+
+
+def copy_runs(target: Spans, source: Spans, first: Array, counts: Array) -> None:
+    """Fill `target` with runs of the spans of `source`: `counts[n]` of them from `first[n]` on."""
+    stops = counts.cumsum()
+    shifts, at = first - (stops - counts), 0
+    cuts = stops.searchsorted(np.arange(PIECE, target.count, PIECE)).tolist()
+    for low, high in itertools.pairwise([0, *cuts, len(counts)]):
+        places = shifts[low:high].repeat(counts[low:high])
+        own = slice(at, at := at + len(places))
+        places += np.arange(own.start, own.stop)
+        target.starts[own], target.ends[own] = source.starts[places], source.ends[places]
+
+
+def _list_rows(shape: Sequence[int], pool: Spans, index: Array) -> Spans:
+    if pool.single:
+        spans = allocate(shape, len(index))
+        spans.starts[:], spans.ends[:] = pool.starts[index], pool.ends[index]
+        return spans
+    counts = row_sizes(pool, index)
+    spans = allocate(shape, int(counts.sum()))
+    counts.cumsum(out=spans.first[1:])
+    copy_runs(spans, pool, pool.first[index], counts)
+    return spans
+
+
+def row_sizes(pool: Spans, index: Array) -> Array:
+    """How many spans each of the rows `index` has."""
+    return pool.first[1:][index] - pool.first[index]
+
+
+def from_rows(shape: Sequence[int], source: Spans, index: Array) -> Spans:
+    """Row `r` is row `index[r]` of `source`. They are shared if that saves half of the memory."""
+    if isinstance(source, Shared):
+        index, source = source.index[index], source.pool
+    if not source.single:
+        check_spans(count := int(row_sizes(source, index).sum()))
+        if count > len(index) + len(source.packed):
+            return Shared(shape, source, index, count)
+    return _list_rows(shape, source, index)
+
+
+def listed(spans: Spans) -> Spans:
+    """The same cells with no rows shared."""
+    return _list_rows(spans.shape, spans.pool, spans.index) if isinstance(spans, Shared) else spans
+
+
+def with_pool(spans: Shared, pool: Spans) -> Spans:
+    """`spans`, once an operation on each row has turned its pool into `pool`."""
+    return from_rows((*spans.shape[:3], pool.shape[3]), pool, spans.index)
+
+
+def without_empty(shape: Sequence[int], first: Array, starts: Array, ends: Array) -> Spans:
+    """From rows that have at least one span each, and are in order but for the empty ones."""
+    kept = starts < ends
+    counts = np.add.reduceat(kept, first[:-1], dtype=np.int32)
+    empty = np.flatnonzero(counts == 0)
+    kept[first[empty]], counts[empty] = True, 1
+    spans = allocate(shape, int(counts.sum()))
+    counts.cumsum(out=spans.first[1:])
+    spans.starts[:] = starts[kept]
+    spans.ends[:] = ends[kept]
+    clear_rows(spans, empty)
+    return spans
+
+
+def clear_empty(spans: Spans) -> None:
+    """Write each empty span as `0:0`."""
+    empty = spans.starts >= spans.ends
+    if np.count_nonzero(empty):
+        spans.starts[empty] = spans.ends[empty] = 0
+
+
+def clear_rows(spans: Spans, rows: Array) -> None:
+    """Empty `rows`, which have one span each."""
+    places = spans.first[rows]
+    spans.starts[places] = spans.ends[places] = 0

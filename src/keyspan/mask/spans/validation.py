@@ -1,0 +1,52 @@
+"""Checking packed spans of unknown origin for all that a kernel relies on."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keyspan.mask.limits import check_shape
+from keyspan.mask.spans.store import SHARED, Array, Spans, from_rows
+
+
+def _require(sound: Any, fault: str) -> None:
+    if not sound:
+        raise ValueError(f"This mask's data is damaged: {fault}. Build the mask again.")
+
+
+def parse(packed: Array) -> Spans:
+    """A checked copy of a packed int32 array."""
+    _require(packed.ndim == 1, "it is not a vector")
+    packed = packed.copy()
+    return _shared(packed[1:]) if len(packed) and packed[0] == SHARED else _listed(packed)
+
+
+def _shape(packed: Array) -> list[int]:
+    _require(len(packed) >= 5 and packed[:4].min() >= 0, "it has no shape")
+    shape = packed[:4].tolist()
+    _require(math.prod(shape[:3]) + 5 <= len(packed), "it is too short")
+    check_shape(shape)
+    return shape
+
+
+def _shared(packed: Array) -> Spans:
+    shape = _shape(packed)
+    rows = math.prod(shape[:3])
+    index, pool = packed[4 : 4 + rows], _listed(packed[4 + rows :])
+    _require(pool.shape[3] == shape[3], "its rows have another length")
+    _require(((index >= 0) & (index < pool.rows)).all(), "a row is missing")
+    return from_rows(shape, pool, index)
+
+
+def _listed(packed: Array) -> Spans:
+    kv_len, spans = _shape(packed)[3], Spans(packed)
+    first, starts, ends = spans.first, spans.starts, spans.ends
+    _require(len(starts) == len(ends) and first[-1] == len(starts), "its size is wrong")
+    _require(first[0] == 0 and (first[1:] > first[:-1]).all(), "rows overlap")
+    _require((starts >= 0).all() and (ends <= kv_len).all(), "a span is outside the keys")
+    opens = np.zeros(len(starts) + 1, bool)
+    opens[first] = True
+    nothing = (starts == 0) & (ends == 0) & opens[:-1] & opens[1:]
+    _require(((starts < ends) | nothing).all(), "a span is empty")
+    _require(((starts[1:] > ends[:-1]) | opens[1:-1]).all(), "spans are out of order")
+    return spans
