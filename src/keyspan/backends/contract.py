@@ -1,27 +1,38 @@
-"""What `ops` hands to a back end.
+"""What a back end is given, and what it must compute.
 
-The `cpu`, `triton` and `portable` modules each define
+Each back end that has kernels of its own defines
 
     forward(problem: Problem, result: Result) -> None
     backward(problem, result, d_result: ResultGradient, gradients: Gradients) -> None
 
-and fill in tensors that `ops` has allocated. No axis is empty, any tensor of `q`'s rank may have
-any strides, and per-row tensors are contiguous `(batch, heads, q_len)` in `sum_dtype`.
+and fills in tensors that its caller has allocated. No axis is empty. A 4-D tensor may have any
+strides. A per-row tensor is a contiguous `(batch, heads, q_len)` in `sum_dtype`.
 
-With `s` a row's visible scores, `e = exp(s - peak)` and `keep` dropout's factors (0 or rescaled):
+For one row, with `scores` over its visible keys and `keep` dropout's factors (0 or rescaled):
 
-    total = sum(e)                        inverse = 1 / (total + exp(sink - peak))
-    out = inverse * (e * keep) @ v        delta = d_result.out · out
-    slope = e * (inverse * (keep * d_result.out @ vᵀ - delta) + d_result.row_sum)
+    forward     row_max = max(scores)
+                p = exp(scores - row_max)
+                row_sum = sum(p)
+                inv_sum = 1 / (row_sum + exp(sink - row_max))
+                out = inv_sum * (p * keep) @ v
 
-`slope` is the gradient of the scores, and so of the bias. A row's softmax is saved as `peak` and
-`total`, not as their log-sum-exp, in which a large peak would swallow the total.
+    backward    d_probs = keep * (d_out @ vᵀ)
+                delta = d_out · out
+                d_scores = p * (inv_sum * (d_probs - delta) + d_row_sum)
 
-`delta` is also `inverse * sum(e * keep * d_result.out @ vᵀ)`. In that form the rounding of those
-products cancels in `slope`, which matters where a row has few keys. PyTorch uses it where it has no
-fused kernel, so to stay within twice its error a back end does too, for tiles with few keys.
+`d_scores` is also the gradient of the bias. A row's softmax is saved as `row_max` and `row_sum`,
+not as their log-sum-exp, in which a large `row_max` would round `row_sum` away.
+
+The rule for rows with few keys
+-------------------------------
+`delta` also equals `inv_sum * sum(p * d_probs)`. In that form the rounding errors of `d_probs`
+cancel in `d_probs - delta`, which matters where a row has few keys. PyTorch uses that form where it
+has no fused kernel. To stay within twice PyTorch's error, a back end therefore sums `delta` over
+the keys if the call is `unfused` and a tile's rows have at most `FEW_KEYS` keys. It may do so more
+often, at the cost of two more matrix products.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -30,38 +41,48 @@ from torch import Tensor
 from keyspan.mask import spans
 from keyspan.mask.spans import Spans
 
+FEW_KEYS = 32
+
 
 class Problem(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    """The inputs of one call."""
+
+    q: Tensor  # (batch, heads, q_len, dim)
+    k: Tensor  # (batch, kv_heads, kv_len, dim)
+    v: Tensor  # (batch, kv_heads, kv_len, v_dim)
     mask: Spans | Tensor  # or 4-D bool. Only batch and heads may be 1; other strides may be 0
     bias: Tensor | None  # 4-D, any axis 1; in q's dtype or float32. -inf hides
     sinks: Tensor | None  # (heads,), contiguous, in sum_dtype
     seed: Tensor | None  # dropout's, an int64 scalar on q's device
     scale: float
     softcap: float  # 0 is none
-    dropout: float
+    dropout: float  # the share of weights to drop
 
 
 class Result(NamedTuple):
+    """What the forward pass writes, and the backward pass reads."""
+
     out: Tensor  # in q's dtype, or in sum_dtype
     row_max: Tensor  # the greatest visible score, and the lowest finite number if there is none
     row_sum: Tensor  # without the sink, so 0 where the row sees nothing
 
 
 class ResultGradient(NamedTuple):
+    """What the backward pass is given beside the problem and its result."""
+
     out: Tensor  # the gradient of `out`
     row_sum: Tensor | None  # the gradient of `row_sum`
-    inv_sum: Tensor  # 0 where the row sees nothing
+    inv_sum: Tensor  # per row, as above; 0 where the row sees nothing
 
 
 class Gradients(NamedTuple):
+    """What the backward pass writes."""
+
     q: Tensor
     k: Tensor
     v: Tensor
     bias: Tensor | None  # zeros to add to: contiguous, in sum_dtype, of bias's shape, with all keys
-    delta: Tensor  # may be left unset where the row sees nothing
+    delta: Tensor  # per row, as above; may be left unset where the row sees nothing
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -72,6 +93,16 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 def unfused(q: Tensor, v: Tensor, bias: Tensor | None, seed: Tensor | None) -> bool:
     """Whether PyTorch may have no fused kernel for these features, whatever the strides."""
     return bias is not None or seed is not None or q.shape[3] != v.shape[3]
+
+
+def few_keys(block: int) -> int:
+    """The most keys computed for a row of `FEW_KEYS` adjacent ones, in aligned blocks of keys.
+
+    >>> few_keys(1), few_keys(64)
+    (32, 128)
+    """
+    blocks = 1 + math.ceil((FEW_KEYS - 1) / block)
+    return blocks * block
 
 
 def dense(mask: Spans | Tensor, device: torch.device) -> Tensor:
