@@ -1,0 +1,141 @@
+"""Every private name of PyTorch that keyspan uses, and what PyTorch is doing to the current call.
+
+PyTorch may drop any of these names. Importing keyspan still works then, and the call that needs the
+name raises an error that says which one is gone.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+MISSING: list[str] = []  # the names below that this version of PyTorch lacks
+
+
+def _find(path: str) -> Any:
+    """Return what `"module:name"` names, or a stand-in that raises when it is called.
+
+    The stand-in is a class, so that it can also be a base class.
+    """
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        MISSING.append(path)
+
+    class Missing:
+        def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[misc]
+            raise RuntimeError(
+                f"keyspan needs {path.replace(':', '.')}, which PyTorch {torch.__version__} does "
+                "not have. Upgrade keyspan, or install an earlier PyTorch."
+            )
+
+    return Missing
+
+
+# The state of this thread.
+are_func_transforms_active = _find("torch._C:_are_functorch_transforms_active")
+is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled")
+_count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+_get_dispatch_mode = _find("torch._C:_get_dispatch_mode")
+_FAKE_MODE = _find("torch._C:_TorchDispatchModeKey.FAKE")
+_is_jit_tracing = _find("torch._C:_is_tracing")
+_is_profiling = _find("torch._C._autograd:_profiler_enabled")
+_current_graph_task_id = _find("torch._C:_current_graph_task_id")
+
+# Tensors.
+has_storage = _find("torch._C:_has_storage")
+is_zero_tensor = _find("torch:Tensor._is_zerotensor")
+_allocate_size = _find("torch._library.fake_impl:allocate_size")
+
+# Nested containers of tensors, and modes that see every operator.
+tree_flatten = _find("torch.utils._pytree:tree_flatten")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map = _find("torch.utils._pytree:tree_map")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
+GetAttrKey = _find("torch.utils._pytree:GetAttrKey")
+TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+_register_pytree_node = _find("torch.utils._pytree:register_pytree_node")
+_collate_functions = _find("torch.utils.data._utils.collate:default_collate_fn_map")
+
+
+def is_compiling() -> bool:
+    """Return whether `torch.compile` or `torch.export` is tracing this call, in this thread.
+
+    `torch.compiler.is_compiling` does not do: it is true in every thread while any one compiles.
+    """
+    return torch.compiler.is_dynamo_compiling() or _get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def is_jit_tracing() -> bool:
+    """Return whether `torch.jit.trace` is recording this thread."""
+    return not torch.compiler.is_dynamo_compiling() and _is_jit_tracing()
+
+
+def is_traced() -> bool:
+    """Return whether this call must not branch on the values of tensors, nor read their memory.
+
+    That is so under `torch.compile`, `torch.export`, `torch.jit.trace`, `torch.func` and any
+    dispatch mode, such as that of `make_fx`. Other threads do not affect the answer.
+    """
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or are_func_transforms_active()
+        or _count_dispatch_modes() > 0
+        or _is_jit_tracing()
+    )
+
+
+def is_profiling() -> bool:
+    """Return whether PyTorch's profiler is recording this thread."""
+    return _is_profiling()
+
+
+def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass, as a checkpoint's recomputation is."""
+    return _current_graph_task_id() != -1
+
+
+def is_forward_ad_active() -> bool:
+    """Return whether a `dual_level` is open, so that tensors may carry tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def version_of(x: Tensor) -> int:
+    """Return the counter that PyTorch raises on each write to `x`."""
+    return x._version
+
+
+def mark_length_dynamic(vector: Tensor) -> None:
+    """Do what `torch._dynamo.maybe_mark_dynamic(vector, 0)` does, without its slow import."""
+    vector.__dict__.update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
+
+
+def assume_constant_result(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Do what `torch.compiler.assume_constant_result` does, without its slow import."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+def data_dependent_size(least: int) -> int:
+    """Return a size that depends on values, for the result of an operator's fake implementation.
+
+    `ctx.new_dynamic_size` would break the graph unless `fullgraph=True`. Where shapes are not
+    symbolic the size is of no interest, and `least` stands for it.
+    """
+    shape_env = torch.library.get_ctx()._shape_env
+    return least if shape_env is None else _allocate_size(shape_env, least)
+
+
+def register_pytree_node(*args: Any, **kwargs: Any) -> None:
+    """Let PyTorch's tools take a type apart. This runs on import, so it never raises."""
+    if not isinstance(_register_pytree_node, type):
+        _register_pytree_node(*args, **kwargs)
+
+
+def register_collate(kind: type, collate: Callable[..., Any]) -> None:
+    """Let a `DataLoader` join samples of `kind`. This runs on import, so it never raises."""
+    if isinstance(_collate_functions, dict):
+        _collate_functions[kind] = collate
