@@ -26,6 +26,7 @@ from keyspan.mask.builders import (
     window,
 )
 from keyspan.mask.core import Mask
+from keyspan.mask.packing import pack
 
 __version__ = "0.1.0"
 
@@ -48,6 +49,7 @@ __all__ = [
     "merge_attention",
     "neighborhood",
     "nn",
+    "pack",
     "padding",
     "prefix_lm",
     "scaled_dot_product_attention",
