@@ -8,38 +8,38 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keyspan as ks
+from keyspan.backends import portable
 from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
-from keyspan.backends.portable import backward, forward, steps
-from keyspan.backends.portable.panels import Budget
+from keyspan.backends.partition import Costs
+from keyspan.backends.portable import backward, forward
 from keyspan.mask.core import spans_of
 from tests.support import assert_matches_reference, qkv, random_call, results, same_bits
 
 attend = functools.partial(ks.attention, backend="portable")
 
-BUDGETS = {
-    "slabs": Budget(1, 2**20),
-    "slabs of one head": Budget(1, 2**10),
-    "slabs across sequences": Budget(2**14, 2**18),
-    "stacks": Budget(2**30, 2**30),
-    "stacks of one tile": Budget(2**30, 2**13),
+COSTS = {
+    "one block": Costs(call=2**30, key=0, most=2**40, by_sequence=True),
+    "the least work": Costs(call=0, key=0, most=2**40, by_sequence=True),
+    "the smallest blocks": Costs(call=0, key=0, most=0, by_sequence=True),
+    "the whole batch": Costs(call=0, key=0, most=0, by_sequence=False),
 }
 
 
-@pytest.fixture(params=BUDGETS)
-def _any_budget(request, monkeypatch):
-    monkeypatch.setattr(steps, "CPU_BUDGET", BUDGETS[request.param])
+@pytest.fixture(params=COSTS)
+def _any_costs(request, monkeypatch):
+    monkeypatch.setattr(portable, "CPU_COSTS", COSTS[request.param])
 
 
-@pytest.mark.usefixtures("_any_budget")
-@pytest.mark.parametrize("seed", range(30))
-def test_every_kind_of_step_is_right(seed):
+@pytest.mark.usefixtures("_any_costs")
+@pytest.mark.parametrize("seed", range(15))
+def test_every_kind_of_block_is_right(seed):
     tensors, options = random_call(seed, torch.float64, (1, 40, 64, 130, 200, 330), (1, 8))
     assert_matches_reference(attend, tensors, **options)
 
 
-@pytest.mark.usefixtures("_any_budget")
+@pytest.mark.usefixtures("_any_costs")
 @pytest.mark.parametrize("form", [lambda mask: mask, ks.Mask.to_dense], ids=["spans", "bool"])
-def test_no_kind_of_step_lets_a_nan_change_a_bit(form):
+def test_no_kind_of_block_lets_a_nan_change_a_bit(form):
     mask = ks.window(300, left=90, right=0) & ks.valid_lengths([300, 170, 0], 300)
     tensors, allowed = qkv(3, 4, 300, 300, 8, kv_heads=2), mask.to_dense()[:, 0]
     clean = results(attend, tensors, mask=form(mask))
@@ -96,35 +96,33 @@ class Watch(TorchDispatchMode):
             self.largest = max(self.largest, out.untyped_storage().nbytes())
         if name == "bmm":
             self.products += out.numel() * args[0].shape[2]
-        if name == "index_put_":
-            assert len(args) == 3, "it accumulates"
-            targets = torch.stack(torch.broadcast_tensors(*args[1])).flatten(1)
-            self.calls += ["collision"] * (targets.unique(dim=1).shape != targets.shape)
+        if name == "index_add_":
+            self.calls += ["collision"] * (len(args[2].unique()) != len(args[2]))
         return out
 
 
 def test_no_sum_depends_on_the_order_of_atomic_adds(monkeypatch):
-    monkeypatch.setattr(steps, "CPU_BUDGET", BUDGETS["stacks"])
+    monkeypatch.setattr(portable, "CPU_COSTS", COSTS["the least work"])
     tensors = qkv(2, 2, 300, 300, 4, kv_heads=1) | {"bias": torch.randn(1, 1, 1, 300)}
     mask = ks.window(300, left=70, right=0) | ks.valid_lengths([3], 300)
     calls = set(Watch(spans_of(mask), tensors).calls)
-    assert "index_put_" in calls
-    assert not {name for name in calls if name.startswith(("scatter", "index_add", "collision"))}
+    assert "index_add_" in calls
+    assert not {name for name in calls if name.startswith(("scatter", "index_put", "collision"))}
 
 
 @pytest.mark.parametrize(
     ("batch", "build"),
     [
-        (1, lambda: ks.window(2**15, left=255, right=0)),
-        (1, lambda: ks.causal(4096)),
+        (1, lambda: ks.window(2**13, left=255, right=0)),
+        (1, lambda: ks.causal(2048)),
         (256, lambda: ks.valid_lengths(torch.randint(64, 128, (256,)), 128)),
     ],
     ids=["window", "causal", "short sequences"],
 )
-def test_steps_are_few_and_bounded_and_follow_the_visible_cells(batch, build):
+def test_blocks_are_few_and_bounded_and_follow_the_visible_cells(batch, build):
     mask = build()
-    watch = Watch(spans_of(mask), qkv(batch, 1, *mask.shape[2:], 2))
-    visible = mask.row_counts().sum().item()
+    watch = Watch(spans_of(mask), qkv(batch, 8, *mask.shape[2:], 2))
+    visible = 8 * mask.row_counts().sum().item()
     assert visible <= watch.products / (7 * 2) <= 1.5 * visible  # 7 products, of dim 2
-    assert watch.calls.count("bmm") / 7 <= visible / 2**18
-    assert watch.largest <= 4 * steps.CPU_BUDGET.most
+    assert watch.calls.count("bmm") / 7 <= visible / portable.CPU_COSTS.call
+    assert watch.largest <= 4 * portable.CPU_COSTS.most

@@ -38,7 +38,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from keyspan.mask import spans
 from keyspan.mask.spans import Spans
 
 FEW_KEYS = 32
@@ -103,8 +102,3 @@ def few_keys(block: int) -> int:
     """
     blocks = 1 + math.ceil((FEW_KEYS - 1) / block)
     return blocks * block
-
-
-def dense(mask: Spans | Tensor, device: torch.device) -> Tensor:
-    """A mask as a bool tensor."""
-    return (torch.from_numpy(spans.to_dense(mask)) if isinstance(mask, Spans) else mask).to(device)

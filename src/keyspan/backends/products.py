@@ -1,6 +1,6 @@
 """Matrix products in plain PyTorch through which nothing hidden passes, not even NaN.
 
-`visible` is a bool tensor that broadcasts to the matrix of scores. The two products are each
+`visible` is a bool tensor that broadcasts to the matrix of scores. `Dots` and `Mix` are each
 other's gradients.
 """
 
@@ -13,19 +13,28 @@ from torch import Tensor
 from keyspan.mask.encoding import is_traced
 
 
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    """Return `x @ y`. A `y` that all sequences share is not copied for each, as `@` would."""
+    if y.shape[0] < x.shape[0]:
+        return torch.einsum("bhij,hjk->bhik", x, y[0])
+    return x @ y
+
+
 def mix_visible(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """`weights @ values`, for `weights` that are 0 where hidden. It has no gradient of its own."""
-    finite = values.nan_to_num(0, 0, 0)
-    if not (is_traced() or values.is_meta) and torch.equal(finite, values):
-        return weights @ values
+    """Return `weights @ values`, for `weights` that are 0 where hidden. It has no gradient."""
     # 0 * NaN is NaN, so what is not finite is added apart, and only where it is seen.
+    finite = values.nan_to_num(0, 0, 0)
+    result = matmul(weights, finite)
+    if values.is_cpu and not is_traced() and torch.equal(finite, values):
+        return result
     seen = visible.expand(*visible.shape[:-2], *weights.shape[-2:]).to(values.dtype)
-    up, down = [
-        seen @ (~side).to(values.dtype) > 0 for side in (values < math.inf, values > -math.inf)
-    ]
-    result = weights @ finite
-    result = torch.where(up, result + math.inf, result)
-    return torch.where(down, result - math.inf, result)
+    # NaN counts as both infinities, whose sum is NaN again.
+    plus_inf = ~(values < math.inf)
+    minus_inf = ~(values > -math.inf)
+    sees_plus_inf = seen @ plus_inf.to(values.dtype) > 0
+    sees_minus_inf = seen @ minus_inf.to(values.dtype) > 0
+    result = torch.where(sees_plus_inf, result + math.inf, result)
+    return torch.where(sees_minus_inf, result - math.inf, result)
 
 
 class _Product(torch.autograd.Function):
@@ -46,10 +55,12 @@ class Dots(_Product):
         return torch.where(visible, x @ y.mT, 0)
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, d_dots: Tensor) -> tuple[Tensor, Tensor, None]:
         x, y, visible = ctx.saved_tensors
-        slopes = torch.where(visible, slopes, 0)
-        return Mix.apply(slopes, y, visible), Mix.apply(slopes.mT, x, visible.mT), None
+        d_dots = torch.where(visible, d_dots, 0)
+        d_x = Mix.apply(d_dots, y, visible)
+        d_y = Mix.apply(d_dots.mT, x, visible.mT)
+        return d_x, d_y, None
 
 
 class Mix(_Product):
@@ -60,10 +71,8 @@ class Mix(_Product):
         return mix_visible(weights, values, visible)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
         weights, values, visible = ctx.saved_tensors
-        return (
-            Dots.apply(upstream, values, visible),
-            Mix.apply(weights.mT, upstream, visible.mT),
-            None,
-        )
+        d_weights = Dots.apply(d_out, values, visible)
+        d_values = Mix.apply(weights.mT, d_out, visible.mT)
+        return d_weights, d_values, None
