@@ -79,6 +79,8 @@ def other_inputs():
     ]:
         with pytest.raises(error, match=words):
             attention(**shards | {"layout": layout} | (odd if last_rank() else {}))
+    with pytest.raises(ValueError, match="disagree on sinks"):
+        attention(q, k, v, layout, sinks=torch.zeros(4) + last_rank())
     with pytest.raises(ValueError, match=r"^softcap is 0"):
         attention(q, k, v, layout, softcap=0)
     with pytest.raises(TypeError, match="layout is a Mask"):

@@ -1,67 +1,80 @@
-"""Making every rank raise if one would: the others would wait for it in the next collective."""
+"""Checking a collective call's arguments on all ranks at once.
+
+If only one rank raised, the others would wait for it in the next collective. So every rank raises
+when one refuses its input, or when ranks were given arguments that do not match.
+"""
 
 import contextlib
 import hashlib
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
+_DIGEST_BYTES = 7  # so that a digest and its negative fit in an int64
 
-class _Report(NamedTuple):
+
+class _RankStatus(NamedTuple):
+    """What one rank was given, and the error that its own checks raised, if any."""
+
     facts: dict[str, object]
-    fault: tuple[type[Exception], str] | None
+    error_type: type[Exception] | None = None
+    message: str = ""
 
 
 def control_device(group: Group) -> torch.device:
-    """Where `group` takes small messages: on the host if it can, which stalls no accelerator."""
-    kinds = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    return torch.device("cpu" if "cpu" in kinds else kinds[0])
+    """Choose the device for small messages: the host if `group` allows, as that stalls no GPU."""
+    devices = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    return torch.device("cpu" if "cpu" in devices else devices[0])
 
 
 @contextlib.contextmanager
 def agreement(group: Group, call: str) -> Iterator[dict[str, object]]:
-    """Run checks that fill a dict. All ranks raise unless all pass them and fill it alike.
+    """Yield a dict for the facts that must be equal on all ranks, and compare them on exit.
 
-    When all is well, that costs one all-reduce of 16 bytes.
+    Every rank raises if the block raises on any rank, or if the facts differ. When all is well,
+    the cost is one all-reduce of 16 bytes.
     """
     facts: dict[str, object] = {"the function called": call}
     try:
         yield facts
     except Exception as error:
-        kind = next((k for k in (TypeError, ValueError) if isinstance(error, k)), RuntimeError)
-        _reports_if_unequal(group, _Report(facts, (kind, str(error))))
+        _gather_if_unequal(group, _RankStatus(facts, _plain_type(error), str(error)))
         raise
-    if reports := _reports_if_unequal(group, _Report(facts, None)):
-        _refuse(reports)
+    statuses = _gather_if_unequal(group, _RankStatus(facts))
+    for rank, status in enumerate(statuses):
+        if status.error_type is not None:
+            # Raising the same type makes an `except` take the same branch on every rank.
+            raise status.error_type(f"Rank {rank} refused its input: {status.message}")
+    for rank, status in enumerate(statuses):
+        for name, first in statuses[0].facts.items():
+            if repr(status.facts[name]) != repr(first):
+                raise ValueError(
+                    f"Ranks disagree on {name}: rank 0 has {first}, and rank {rank} has "
+                    f"{status.facts[name]}. Make it the same on every rank of the group."
+                )
 
 
-def _reports_if_unequal(group: Group, report: _Report) -> list[_Report]:
-    digest = int.from_bytes(hashlib.sha256(repr(report).encode()).digest()[:7])
+def _plain_type(error: Exception) -> type[Exception]:
+    """Return the built-in type under which the other ranks raise `error`."""
+    for built_in in TypeError, ValueError:
+        if isinstance(error, built_in):
+            return built_in
+    return RuntimeError
+
+
+def _gather_if_unequal(group: Group, status: _RankStatus) -> list[_RankStatus]:
+    """Return every rank's status, or an empty list if their digests are all equal."""
+    sha = hashlib.sha256(repr(status).encode())
+    digest = int.from_bytes(sha.digest()[:_DIGEST_BYTES])
+    # One maximum over the digest and its negative finds both the largest and the smallest.
     extremes = torch.tensor([digest, -digest], device=control_device(group))
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     if extremes.tolist() == [digest, -digest]:
         return []
-    reports = [report] * dist.get_world_size(group)
-    dist.all_gather_object(reports, report, group)
-    return reports
-
-
-def _refuse(reports: list[_Report]) -> NoReturn:
-    for rank, (_, fault) in enumerate(reports):
-        if fault is not None:
-            # The same type as there, so that an `except` takes the same branch on every rank.
-            raise fault[0](f"Rank {rank} refused its input: {fault[1]}")
-    name, first, rank, other = next(
-        (name, first, rank, facts[name])
-        for rank, (facts, _) in enumerate(reports)
-        for name, first in reports[0].facts.items()
-        if repr(facts[name]) != repr(first)
-    )
-    raise ValueError(
-        f"Ranks disagree on {name}: rank 0 has {first}, and rank {rank} has {other}. "
-        "Make it the same on every rank of the group."
-    )
+    statuses = [status] * dist.get_world_size(group)
+    dist.all_gather_object(statuses, status, group)
+    return statuses

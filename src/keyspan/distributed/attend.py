@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from keyspan.distributed.agreement import agreement
-from keyspan.distributed.eager import eager
-from keyspan.distributed.exchange import Fetch, Share, widened
-from keyspan.distributed.layout import Layout, describe
+from keyspan.distributed.exchange import FetchKeys, Replicated, at_least_float32
+from keyspan.distributed.layout import Layout, outside_graph, summarize
 from keyspan.functional.attention import attention as local_attention
 
 
-@eager
+@outside_graph
 def attention(
     q: Tensor,
     k: Tensor,
@@ -24,7 +23,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """This rank's shard of `ks.attention(q, k, v, layout.mask)` on the whole sequence.
+    """Return this rank's shard of `ks.attention(q, k, v, layout.mask)` on the whole sequence.
 
     Every rank of the layout's group makes this call, and runs its backward pass.
 
@@ -41,13 +40,16 @@ def attention(
         raise TypeError(f"layout is a {type(layout).__name__}. Pass Layout(mask).")
     with agreement(layout.group, "attention") as facts:
         _check_shards(layout, q=q, k=k, v=v)
-        dtype = _rehearse(q, k, v, scale=scale, softcap=softcap, sinks=sinks)
-        facts.update({"the mask": layout._name, "the dtype after autocast": dtype})
-        facts.update(q=describe(q, 2), k=describe(k, 2), v=describe(v, 2))
-        facts.update(scale=_plain(scale), softcap=_plain(softcap), sinks=_plain(sinks))
-    k, v = Fetch.apply(k.to(dtype), layout._route), Fetch.apply(v.to(dtype), layout._route)
+        dtype = _dry_run(q, k, v, scale=scale, softcap=softcap, sinks=sinks)
+        facts.update({"the mask": layout._mask_summary, "the dtype after autocast": dtype})
+        facts.update(q=summarize(q, 2), k=summarize(k, 2), v=summarize(v, 2))
+        facts.update(
+            scale=_comparable(scale), softcap=_comparable(softcap), sinks=_comparable(sinks)
+        )
+    k = FetchKeys.apply(k.to(dtype), layout._transfers)
+    v = FetchKeys.apply(v.to(dtype), layout._transfers)
     if isinstance(sinks, Tensor):
-        sinks = Share.apply(widened(sinks), layout.group)
+        sinks = Replicated.apply(at_least_float32(sinks), layout.group)
     return local_attention(q, k, v, layout._local_mask, scale=scale, softcap=softcap, sinks=sinks)
 
 
@@ -64,8 +66,8 @@ def _check_shards(layout: Layout, **shards: Tensor) -> None:
         )
 
 
-def _rehearse(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> torch.dtype:
-    """Raise what attention would, before anything is sent. Return the dtype that it computes in."""
+def _dry_run(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> torch.dtype:
+    """Run attention on no positions, so that it raises before any key is sent. Return its dtype."""
     with torch.no_grad():
         try:
             return local_attention(q[:, :, :0], k[:, :, :0], v[:, :, :0], **options).dtype
@@ -74,8 +76,8 @@ def _rehearse(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> torch.dtype:
             raise
 
 
-def _plain(option: Any) -> object:
-    """An option that attention accepts, in a form that compares across ranks."""
+def _comparable(option: Any) -> object:
+    """Convert a number, a list or a tensor to plain Python, whose `repr` ranks can compare."""
     if isinstance(option, Tensor):
-        return describe(option) if option.ndim else float(option)
+        return f"{option.tolist()} as {summarize(option)}" if option.ndim else float(option)
     return None if option is None else np.asarray(option, float).tolist()

@@ -15,7 +15,7 @@ _SLACK = 0.01  # a rank may work this much over the mean, where that buys a chea
 
 
 def deal(mask: Mask, ranks: int) -> list[Tensor]:
-    """Each rank's positions, rising: equal in number, equal in visible work, and in few runs.
+    """Return each rank's rising positions: equal in number and in visible work, and in few runs.
 
     >>> import keyspan as ks
     >>> deal(ks.causal(8), 2)
@@ -23,9 +23,11 @@ def deal(mask: Mask, ranks: int) -> list[Tensor]:
     >>> deal(ks.documents([0, 0, 1, 1, 2, 2, 3, 3]), 2)
     [tensor([0, 1, 2, 3]), tensor([4, 5, 6, 7])]
     """
-    work, ranks = _work(mask), integer("ranks", ranks, 1)
-    shards = _halve(np.arange(len(work)), work, ranks, (1 + _SLACK) * work.sum() / ranks)
-    return [torch.from_numpy(rows) for rows in shards]
+    work = _work_by_position(mask)
+    ranks = integer("ranks", ranks, 1)
+    limit = (1 + _SLACK) * work.sum() / ranks
+    shards = _halve(np.arange(len(work)), work, ranks, limit)
+    return [torch.from_numpy(positions) for positions in shards]
 
 
 class Costs(NamedTuple):
@@ -36,32 +38,34 @@ class Costs(NamedTuple):
 
 
 def costs(mask: Mask, shards: Sequence[Ints]) -> Costs:
-    """What each rank computes and receives if it owns the positions in its entry of `shards`.
+    """Count what each rank computes and receives if it owns the positions in its entry of `shards`.
 
     >>> import keyspan as ks
     >>> costs(ks.causal(4), [[0, 1], [2, 3]])
     Costs(work=tensor([3, 7]), received=tensor([0, 2]))
     """
-    work = _work(mask)
-    each = [integers("shards", rows, 0, len(work) - 1) for rows in shards]
-    if any(rows.ndim != 1 for rows in each):
-        shapes = [tuple(rows.shape) for rows in each]
+    work = _work_by_position(mask)
+    owned = [integers("shards", positions, 0, len(work) - 1) for positions in shards]
+    if any(positions.ndim != 1 for positions in owned):
+        shapes = [tuple(positions.shape) for positions in owned]
         raise ValueError(f"shards holds shapes {shapes}. Pass one vector of positions per rank.")
-    totals = [
-        (work[rows.numpy()].sum(), wanted_keys(mask[:, :, rows], rows).sum()) for rows in each
-    ]
-    return Costs(*torch.from_numpy(np.array(totals, np.int64).reshape(-1, 2).T))
+    computed = [work[positions.numpy()].sum() for positions in owned]
+    received = [remote_keys(mask[:, :, positions], positions).sum() for positions in owned]
+    return Costs(
+        work=torch.from_numpy(np.array(computed, np.int64)),
+        received=torch.from_numpy(np.array(received, np.int64)),
+    )
 
 
-def wanted_keys(own_rows: Mask, positions: Tensor) -> Array:
-    """As `(batch, length)` bools, the keys outside `positions` that the rows at them see."""
+def remote_keys(own_rows: Mask, positions: Tensor) -> Array:
+    """Mark, as `(batch, length)` bools, the keys that `own_rows` see outside `positions`."""
     seen = own_rows.to("cpu").key_counts().any(1).numpy()
     seen[:, positions.numpy()] = False
     return seen
 
 
-def _work(mask: Mask) -> Array:
-    """The visible cells at each position."""
+def _work_by_position(mask: Mask) -> Array:
+    """Count the visible cells of each row, over all sequences and heads."""
     if not isinstance(mask, Mask):
         raise TypeError(
             f"mask is a {type(mask).__name__}. Pass a Mask: Mask.from_dense converts a bool "
@@ -75,31 +79,40 @@ def _work(mask: Mask) -> Array:
     return mask.to("cpu").row_counts().numpy().sum((0, 1))
 
 
-def _halve(rows: Array, work: Array, ranks: int, limit: float) -> list[Array]:
-    """Split `rows` and `ranks` in two, and so on down to single ranks."""
-    if ranks == 1 or not len(rows):
-        return [rows] * ranks
-    lower = ranks // 2
-    count = len(rows) * lower // ranks
-    start = _best_arc(rows, work, count, (lower, ranks - lower), limit)
-    arc = np.roll(np.arange(len(rows)) < count, start)
-    return [
-        *_halve(rows[arc], work[arc], lower, limit),
-        *_halve(rows[~arc], work[~arc], ranks - lower, limit),
-    ]
+def _halve(positions: Array, work: Array, ranks: int, limit: float) -> list[Array]:
+    """Split `positions` between two halves of the ranks, and so on down to single ranks.
 
-
-def _best_arc(rows: Array, work: Array, count: int, ranks: tuple[int, int], limit: float) -> int:
-    """With `rows` bent into a ring, the start of an arc of `count` that splits work as `ranks`.
-
-    The arcs hold their fair share of the work on average, and each differs from the next by one
-    row. So one of them is fair to within a row, for any mask, and it takes two cuts at most.
+    `work` is that of each position, and `limit` the most that one rank should get.
     """
-    before = np.concatenate([[0], work, work[:count]]).cumsum()
-    inside = before[count:-1] - before[: len(rows)]
-    load = np.maximum(inside / ranks[0], (before[len(rows)] - inside) / ranks[1])
-    starts = np.flatnonzero(load <= max(limit, load.min()))
+    if ranks == 1 or not len(positions):
+        return [positions] * ranks
+    lower_ranks = ranks // 2
+    in_arc = _best_arc(positions, work, lower_ranks, ranks - lower_ranks, limit)
+    lower = _halve(positions[in_arc], work[in_arc], lower_ranks, limit)
+    upper = _halve(positions[~in_arc], work[~in_arc], ranks - lower_ranks, limit)
+    return lower + upper
+
+
+def _best_arc(
+    positions: Array, work: Array, arc_ranks: int, other_ranks: int, limit: float
+) -> Array:
+    """Bend `positions` into a ring, and mark the arc of it that `arc_ranks` of the ranks get.
+
+    The arc's length is those ranks' share of the positions. On average such arcs hold a fair share
+    of the work too, and each differs from the next by one row. So for any mask one of them is
+    fair to within a row, and it takes two cuts at most.
+    """
+    count = len(positions)
+    arc_length = count * arc_ranks // (arc_ranks + other_ranks)
+    work_before = np.concatenate([[0], work, work[:arc_length]]).cumsum()
+    arc_work = work_before[arc_length:-1] - work_before[:count]  # by the arc's start
+    other_work = work_before[count] - arc_work
+    busiest = np.maximum(arc_work / arc_ranks, other_work / other_ranks)
+    fair_starts = np.flatnonzero(busiest <= max(limit, busiest.min()))
+
     # After a new cut, a rank fetches about what its first row sees. An old cut is free.
-    cuts = np.stack([starts, (starts + count) % len(rows)])
-    prices = work[cuts] * (rows[cuts] == rows[cuts - 1] + 1)
-    return int(starts[prices.sum(0).argmin()])
+    cuts = np.stack([fair_starts, (fair_starts + arc_length) % count])
+    is_new = positions[cuts] == positions[cuts - 1] + 1
+    traffic = (work[cuts] * is_new).sum(0)
+    start = fair_starts[traffic.argmin()]
+    return np.roll(np.arange(count) < arc_length, start)

@@ -1,4 +1,4 @@
-"""Bringing each rank the keys that its rows see, and sending their gradients home."""
+"""Bringing each rank the keys that its rows see, and returning their gradients to the owners."""
 
 from typing import Any, NamedTuple
 
@@ -12,72 +12,93 @@ from keyspan.distributed.agreement import Group, control_device
 from keyspan.mask.spans import Array
 
 
-class Route(NamedTuple):
-    """How one rank's shard becomes the keys that it *holds*: its own and those it sees, in order.
+class Transfers(NamedTuple):
+    """Which keys one rank sends and receives.
 
-    An address is a row of `(place, sequence)`, or of `(place,)` where one mask serves the batch.
-    Addresses are sorted by the other rank.
+    The rank's *local keys* are its own shard and the keys that it receives, in order of position.
+    An *address* names one key as `(index, sequence)`, or as `(index,)` where one mask serves the
+    whole batch. Addresses are sorted by the other rank, and the counts say how many each rank has.
     """
 
     group: Group
-    held: Tensor  # the position of each held key
-    own: Tensor  # the places of the shard among them
-    incoming: Tensor  # addresses among the held keys
+    local_positions: Tensor  # the position of each local key in the whole sequence
+    own_indices: Tensor  # where the shard lies among the local keys
+    incoming: Tensor  # addresses among the local keys
     incoming_counts: list[int]
     outgoing: Tensor  # addresses in the shard
     outgoing_counts: list[int]
 
 
-def find_route(group: Group, shards: list[Tensor], wanted: Array) -> Route:
-    """Ask the owners for the `(batch, length)` keys `wanted`, and learn what the others ask for."""
-    rows, ones = shards[dist.get_rank(group)].numpy(), [1] * len(shards)
-    kept = np.logical_or.reduce(wanted)
-    kept[rows] = True
-    places, by_position = kept.cumsum() - 1, wanted[0] if len(wanted) == 1 else wanted.T
-    requests = [np.argwhere(by_position[shard.numpy()]) for shard in shards]
-    incoming = np.concatenate(
-        [
-            np.column_stack([places[shard.numpy()[request[:, 0]]], request[:, 1:]])
-            for shard, request in zip(shards, requests, strict=True)
-        ]
+def arrange_transfers(group: Group, shards: list[Tensor], remote: Array) -> Transfers:
+    """Ask the owners for the keys marked in `(batch, length)` `remote`, and hear their requests."""
+    own_positions = shards[dist.get_rank(group)].numpy()
+    is_local = remote.any(0)
+    is_local[own_positions] = True
+    local_index = is_local.cumsum() - 1  # by position
+    by_position = remote[0] if len(remote) == 1 else remote.T
+
+    requests, incoming = [], []
+    for shard in shards:
+        positions = shard.numpy()
+        request = np.argwhere(by_position[positions])  # addresses in that rank's shard
+        destination = request.copy()
+        destination[:, 0] = local_index[positions[request[:, 0]]]
+        requests.append(request)
+        incoming.append(destination)
+    incoming_counts = [len(request) for request in requests]
+
+    device = control_device(group)
+    one_each = [1] * len(shards)
+    counts = torch.tensor(incoming_counts, device=device)
+    outgoing_counts = _all_to_all(counts, one_each, one_each, group).tolist()
+    addresses = torch.from_numpy(np.concatenate(requests)).to(device)
+    return Transfers(
+        group=group,
+        local_positions=torch.from_numpy(np.flatnonzero(is_local)),
+        own_indices=torch.from_numpy(local_index[own_positions]),
+        incoming=torch.from_numpy(np.concatenate(incoming)),
+        incoming_counts=incoming_counts,
+        outgoing=_all_to_all(addresses, incoming_counts, outgoing_counts, group),
+        outgoing_counts=outgoing_counts,
     )
-    counts, device = [len(request) for request in requests], control_device(group)
-    asked = _swap(torch.tensor(counts, device=device), ones, ones, group).tolist()
-    outgoing = _swap(torch.from_numpy(np.concatenate(requests)).to(device), counts, asked, group)
-    held, own, addresses = map(torch.from_numpy, (np.flatnonzero(kept), places[rows], incoming))
-    return Route(group, held, own, addresses, counts, outgoing, asked)
 
 
-class Fetch(torch.autograd.Function):
-    """From a `(batch, heads, shard, dim)` tensor to `(batch, heads, held, dim)`."""
+class FetchKeys(torch.autograd.Function):
+    """Turns a `(batch, heads, shard, dim)` shard of keys or values into all the local ones."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, route: Route) -> Tensor:
-        ctx.route = route
-        sent = _by_address(x)[_index(route.outgoing, x)]
-        arrived = _swap(sent, route.outgoing_counts, route.incoming_counts, route.group)
-        held = x.new_zeros(*x.shape[:2], len(route.held), x.shape[3])
-        held.index_copy_(2, route.own.to(x.device), x)
-        _by_address(held)[_index(route.incoming, x)] = arrived
-        return held
+    def forward(ctx: Any, shard: Tensor, transfers: Transfers) -> Tensor:
+        ctx.transfers = transfers
+        sent = _by_address(shard)[_as_index(transfers.outgoing, shard.device)]
+        received = _all_to_all(
+            sent, transfers.outgoing_counts, transfers.incoming_counts, transfers.group
+        )
+        batch, heads, _, dim = shard.shape
+        local = shard.new_zeros(batch, heads, len(transfers.local_positions), dim)
+        local.index_copy_(2, transfers.own_indices.to(shard.device), shard)
+        _by_address(local)[_as_index(transfers.incoming, shard.device)] = received
+        return local
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_held: Tensor) -> tuple[Tensor, None]:
-        route = ctx.route
-        sent = _by_address(d_held)[_index(route.incoming, d_held)]
-        arrived = _swap(sent, route.incoming_counts, route.outgoing_counts, route.group)
-        total = widened(d_held.index_select(2, route.own.to(d_held.device)))
-        # Rank by rank, no address repeats. So the sum has one order, also on an accelerator.
-        addresses = route.outgoing.to(total.device).split(route.outgoing_counts)
-        for address, part in zip(addresses, arrived.split(route.outgoing_counts), strict=True):
+    def backward(ctx: Any, d_local: Tensor) -> tuple[Tensor, None]:
+        transfers, device = ctx.transfers, d_local.device
+        sent = _by_address(d_local)[_as_index(transfers.incoming, device)]
+        received = _all_to_all(
+            sent, transfers.incoming_counts, transfers.outgoing_counts, transfers.group
+        )
+        d_shard = at_least_float32(d_local.index_select(2, transfers.own_indices.to(device)))
+        # No address repeats within one rank's part, so adding rank by rank has one order on a GPU.
+        addresses_by_rank = transfers.outgoing.to(device).split(transfers.outgoing_counts)
+        received_by_rank = received.split(transfers.outgoing_counts)
+        for addresses, part in zip(addresses_by_rank, received_by_rank, strict=True):
             if len(part):
-                _by_address(total)[_index(address, total)] += part
-        return total.to(d_held.dtype), None
+                _by_address(d_shard)[_as_index(addresses, device)] += part
+        return d_shard.to(d_local.dtype), None
 
 
-class Share(torch.autograd.Function):
-    """A tensor that every rank holds and uses, so that its gradient is the sum of theirs."""
+class Replicated(torch.autograd.Function):
+    """Marks a tensor that every rank holds and uses, so that its gradient is the sum of theirs."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
@@ -86,27 +107,30 @@ class Share(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, part: Tensor) -> tuple[Tensor, None]:
-        total = part.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group)
-        return total, None
+    def backward(ctx: Any, d_own: Tensor) -> tuple[Tensor, None]:
+        d_x = d_own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(d_x, group=ctx.group)
+        return d_x, None
 
 
-def widened(x: Tensor) -> Tensor:
-    """`x` in at least float32, so that a sum over many ranks is rounded to 16 bits only once."""
+def at_least_float32(x: Tensor) -> Tensor:
+    """Widen 16-bit `x`, so that a sum over many ranks is rounded to 16 bits only once."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _by_address(x: Tensor) -> Tensor:
+    """View `x` as `(length, batch, heads, dim)`, whose leading axes an address indexes."""
     return x.permute(2, 0, 1, 3)
 
 
-def _index(addresses: Tensor, like: Tensor) -> tuple[Tensor, ...]:
-    return addresses.to(like.device).unbind(1)
+def _as_index(addresses: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+    return addresses.to(device).unbind(1)
 
 
-def _swap(sent: Tensor, counts: list[int], arriving: list[int], group: Group) -> Tensor:
-    """Send each rank its run of `counts` rows, and return the rows that they send."""
-    arrived = sent.new_empty(sum(arriving), *sent.shape[1:])
-    dist.all_to_all_single(arrived, sent.contiguous(), arriving, counts, group)
-    return arrived
+def _all_to_all(
+    sent: Tensor, sent_counts: list[int], received_counts: list[int], group: Group
+) -> Tensor:
+    """Send each rank its run of the rows of `sent`, and return the rows that the ranks send."""
+    received = sent.new_empty(sum(received_counts), *sent.shape[1:])
+    dist.all_to_all_single(received, sent.contiguous(), received_counts, sent_counts, group)
+    return received

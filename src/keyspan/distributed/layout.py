@@ -1,7 +1,9 @@
-"""The `Layout` type."""
+"""The `Layout` type, which moves tensors between the whole sequence and each rank's shard."""
 
+import functools
 import hashlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -9,12 +11,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from keyspan.distributed.agreement import Group, agreement
-from keyspan.distributed.dealing import deal, wanted_keys
-from keyspan.distributed.eager import eager
-from keyspan.distributed.exchange import find_route
+from keyspan.distributed.dealing import deal, remote_keys
+from keyspan.distributed.exchange import arrange_transfers
 from keyspan.mask.arguments import integer
 from keyspan.mask.core import Mask, spans_of
 from keyspan.mask.spans import Array, Shared, Spans
+from keyspan.torch_internals import is_compiling
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def outside_graph(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep `torch.compile` out of `function`, whose sizes and messages change with each layout.
+
+    This is `torch.compiler.disable`, applied only while compiling since it imports the compiler.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        if is_compiling():
+            return torch.compiler.disable(function)(*args, **options)
+        return function(*args, **options)
+
+    return call
 
 
 class Layout:
@@ -24,57 +44,62 @@ class Layout:
     number of layers and steps.
     """
 
-    @eager
+    @outside_graph
     def __init__(self, mask: Mask, group: Group = None) -> None:
-        self.mask, self.group, rank = mask, group, _rank_in(group)
+        self.mask, self.group = mask, group
+        rank = _rank_in(group)
         with agreement(group, "Layout") as facts:
             self._shards = deal(mask, dist.get_world_size(group))
-            self._name = facts["the mask"] = f"{mask!r} with checksum {_checksum(mask)}"
-            self._rows = self._shards[rank]
-            own_rows = mask[:, :, self._rows]
-            wanted = wanted_keys(own_rows, self._rows)
-        self._route = find_route(group, self._shards, wanted)
-        self._local_mask = own_rows[..., self._route.held]
+            self._mask_summary = f"{mask!r} with checksum {_checksum(mask)}"
+            facts["the mask"] = self._mask_summary
+            self._positions = self._shards[rank]
+            own_rows = mask[:, :, self._positions]
+            remote = remote_keys(own_rows, self._positions)
+        self._transfers = arrange_transfers(group, self._shards, remote)
+        self._local_mask = own_rows[..., self._transfers.local_positions]
 
     @property
     def positions(self) -> Tensor:
         """Where this rank's tokens sit in the whole sequence, for position embeddings."""
-        return self._rows.to(self.mask.device, copy=True)
+        return self._positions.to(self.mask.device, copy=True)
 
-    @eager
+    @outside_graph
     def shard(self, x: Tensor, dim: int = 2) -> Tensor:
-        """This rank's part of `x`, which every rank holds whole.
+        """Return this rank's part of `x`, which every rank holds whole.
 
         The call sends nothing. Its backward pass gathers, so each rank gets the whole gradient.
         """
-        dim = check_length("x", x, dim, self.mask.shape[2], "the whole tensor")
+        dim = _check_length("x", x, dim, self.mask.shape[2], "the whole tensor")
         return _Shard.apply(x, self, dim)
 
-    @eager
+    @outside_graph
     def gather(self, x: Tensor, dim: int = 2) -> Tensor:
-        """The whole tensor on every rank, from each rank's shard `x`.
+        """Return the whole tensor on every rank, from each rank's shard `x`.
 
         What the ranks then compute from it counts once: the backward pass takes this rank's part.
         """
         with agreement(self.group, "gather") as facts:
             dim = self._check_shard("x", x, dim)
-            facts.update({"the mask": self._name, "x": describe(x, dim)})
+            facts.update({"the mask": self._mask_summary, "x": summarize(x, dim)})
         return _Gather.apply(x, self, dim)
 
     def __repr__(self) -> str:
         rank = f"rank {dist.get_rank(self.group)} of {len(self._shards)}"
-        received = len(self._route.incoming)
-        return f"Layout({self.mask!r}, {rank}: {len(self._rows)} rows, {received} keys received)"
+        received = len(self._transfers.incoming)
+        rows = len(self._positions)
+        return f"Layout({self.mask!r}, {rank}: {rows} rows, {received} keys received)"
 
     def _check_shard(self, name: str, x: Tensor, dim: int) -> int:
-        return check_length(name, x, dim, len(self._rows), "this rank's shard, from layout.shard")
+        return _check_length(
+            name, x, dim, len(self._positions), "this rank's shard, from layout.shard"
+        )
 
 
 class _Shard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: Layout, dim: int) -> Tensor:
         ctx.layout, ctx.dim = layout, dim
-        return x.index_select(dim, layout._rows.to(x.device))
+        return x.index_select(dim, layout._positions.to(x.device))
 
     @staticmethod
     def backward(ctx: Any, d_shard: Tensor) -> tuple[Tensor, None, None]:
@@ -85,23 +110,26 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: Layout, dim: int) -> Tensor:
         ctx.layout, ctx.dim = layout, dim
-        shards, x = layout._shards, x.movedim(dim, 0)
+        shards, rank = layout._shards, dist.get_rank(layout.group)
+        longest = max(map(len, shards))
+        x = x.movedim(dim, 0)
         # An all-gather takes parts of one size, and only as bytes does it take every dtype.
-        parts = x.new_zeros(len(shards), max(map(len, shards)), *x.shape[1:])
-        parts[dist.get_rank(layout.group), : len(x)] = x
+        parts = x.new_zeros(len(shards), longest, *x.shape[1:])
+        parts[rank, : len(x)] = x
         raw = list(parts.flatten(1).view(torch.uint8))
-        dist.all_gather(raw, raw[dist.get_rank(layout.group)].clone(), layout.group)
-        places = torch.empty(layout.mask.shape[2], dtype=torch.int64, device="cpu")
-        for rank, rows in enumerate(shards):
-            places[rows] = torch.arange(len(rows), device="cpu") + rank * parts.shape[1]
-        return parts.flatten(0, 1).movedim(0, dim).index_select(dim, places.to(x.device))
+        dist.all_gather(raw, raw[rank].clone(), layout.group)
+        gathered = parts.flatten(0, 1).movedim(0, dim)
+        order = torch.empty(layout.mask.shape[2], dtype=torch.int64, device="cpu")
+        for owner, positions in enumerate(shards):
+            order[positions] = owner * longest + torch.arange(len(positions), device="cpu")
+        return gathered.index_select(dim, order.to(x.device))
 
     @staticmethod
     def backward(ctx: Any, d_whole: Tensor) -> tuple[Tensor, None, None]:
         return ctx.layout.shard(d_whole, ctx.dim), None, None
 
 
-def check_length(name: str, x: object, dim: int, length: int, mend: str) -> int:
+def _check_length(name: str, x: object, dim: int, length: int, expected: str) -> int:
     """Check that `x` has `length` positions on `dim`, and return `dim` counted from the front."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
@@ -110,13 +138,14 @@ def check_length(name: str, x: object, dim: int, length: int, mend: str) -> int:
     dim = integer("dim", dim, -(2**63))
     if not -x.ndim <= dim < x.ndim or x.shape[dim] != length:
         raise ValueError(
-            f"{name} is {tuple(x.shape)}, but dim {dim} must hold {length} positions. Pass {mend}."
+            f"{name} is {tuple(x.shape)}, but dim {dim} must hold {length} positions. "
+            f"Pass {expected}."
         )
     return dim % x.ndim
 
 
-def describe(x: Tensor, dim: int | None = None) -> str:
-    """All that ranks must have in common for their collectives on `x` to match, there and back."""
+def summarize(x: Tensor, dim: int | None = None) -> str:
+    """Put in words all that ranks must share for their collectives on `x` to match."""
     shape = ", ".join("shard" if axis == dim else str(size) for axis, size in enumerate(x.shape))
     gradient = "a" if x.requires_grad and torch.is_grad_enabled() else "no"
     return f"({shape}) of {x.dtype} on {x.device.type} with {gradient} gradient"
@@ -134,15 +163,15 @@ def _rank_in(group: Group) -> int:
 
 
 def _checksum(mask: Mask) -> str:
-    """The same for equal masks, whether or not they store their rows shared."""
+    """Hash the visible cells, so that equal masks agree however they are stored."""
     return hashlib.sha256(_row_hashes(spans_of(mask)).tobytes()).hexdigest()[:16]
 
 
 def _row_hashes(spans: Spans) -> Array:
     if isinstance(spans, Shared):  # listing its rows could take gigabytes
         return _row_hashes(spans.pool)[spans.index]
-    mixed = spans.starts.astype(np.uint64) << 32 | spans.ends.astype(np.uint64)
+    hashes = spans.starts.astype(np.uint64) << 32 | spans.ends.astype(np.uint64)
     # SplitMix64's finaliser, so that other spans do not add up to the same sum.
-    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9
-    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB
-    return np.add.reduceat(mixed ^ mixed >> 31, spans.first[:-1])
+    hashes = (hashes ^ hashes >> 30) * 0xBF58476D1CE4E5B9
+    hashes = (hashes ^ hashes >> 27) * 0x94D049BB133111EB
+    return np.add.reduceat(hashes ^ hashes >> 31, spans.first[:-1])
