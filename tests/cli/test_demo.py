@@ -4,7 +4,7 @@ import numba
 import pytest
 import torch
 
-from keyspan.cli import demo, training, ways
+from keyspan.cli import demo, training
 from keyspan.cli.terminal import announce_compiling
 
 
@@ -22,10 +22,10 @@ def test_the_demo_draws_the_masks_and_both_sides_learn_alike(keyspan, monkeypatc
     assert len(re.findall(r"\d ms +[\d.]+ ms +[\d.]+×", out)) == 2
 
 
-@pytest.mark.parametrize("way", ways.SDPA.values())
+@pytest.mark.parametrize("way", training.SDPA.values())
 def test_each_way_computes_the_same(way):
     qkv = torch.randn(3, 1, 2, 9, 8)
-    torch.testing.assert_close(way([4, 2, 3])(*qkv), ways.keyspan([4, 2, 3])(*qkv))
+    torch.testing.assert_close(way([4, 2, 3])(*qkv), training.keyspan_attention([4, 2, 3])(*qkv))
 
 
 def test_the_clock_counts_attention_forward_and_backward_and_nothing_else(monkeypatch):

@@ -41,6 +41,24 @@ def test_flags(keyspan, flags, rows):
     assert [line.replace(" ", "") for line in lines[:-2]] == rows.split()
 
 
+@pytest.mark.parametrize("flag", ["--documents", "--lengths", "--prefix"])
+@pytest.mark.parametrize(
+    "numbers",
+    ["1,024 2,048", "1,500, 2,500", "'16,384 512'", "12,000", "8,192", "1 024", "3,1,000"],
+)
+def test_what_could_be_a_thousands_separator_is_refused(keyspan, flag, numbers):
+    code, out, err = keyspan("show", flag, *shlex.split(numbers))
+    assert (code, out) == (2, "")
+    assert "is ambiguous" in err
+
+
+@pytest.mark.parametrize(
+    "numbers", ["300,500,200", "300, 500, 200", "300 500 200", "300,500 --documents 200"]
+)
+def test_a_list_of_hundreds_is_a_list(keyspan, numbers):
+    assert "380000 of 1000000 cells" in keyspan("show", "--documents", *numbers.split()).out
+
+
 def test_counts_are_not_called_valid_lengths_where_rows_start_late(keyspan):
     assert "Beside the rows: visible keys." in keyspan("show", "--size", 4, "--window", 2).out
 

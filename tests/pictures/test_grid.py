@@ -1,3 +1,5 @@
+import contextlib
+import io
 import tracemalloc
 
 import numpy as np
@@ -38,6 +40,20 @@ def test_text_names_its_panels_and_says_what_is_left_out():
     assert lines[1] == "▪" + " ·" * 39
     assert lines[-2:] == ["(and 1 more)", "(1 × 4000, scaled down to 1 × 40)"]
     assert str(ks.full(0, 3)) == "(an empty mask of shape (1, 1, 0, 3))"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp437", "cp932", "latin-1", "ascii"])
+def test_a_mask_prints_in_an_encoding_that_lacks_its_symbols(encoding):
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+    with contextlib.redirect_stdout(pipe):
+        print(ks.causal(2))
+        print(ks.valid_lengths([3], 1, 80))
+    assert pipe.buffer.getvalue().splitlines() == [
+        b"# .",
+        b"# #",
+        b"# +" + b" ." * 38,
+        b"(1 x 80, scaled down to 1 x 40)",
+    ]
 
 
 @pytest.mark.parametrize("pooled", [2, 4096])

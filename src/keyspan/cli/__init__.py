@@ -1,7 +1,10 @@
-"""The `keyspan` command."""
+"""The `keyspan` command.
+
+Each subcommand is a module with a `SUMMARY`, `add_options(parser)` and `run(options)`, which
+returns the exit code.
+"""
 
 import argparse
-import codecs
 import io
 import os
 import sys
@@ -15,12 +18,14 @@ from keyspan.mask.pictures.grid import printable
 __all__ = ["main"]
 
 _COMMANDS = {"demo": demo, "show": show, "check": check, "info": info}
-_ASCII = str.maketrans("■▪·×", "#+.x")
+_USAGE_ERROR, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141  # exit codes, as a shell gives them
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. `argv` is by default the process's arguments."""
-    _allow_any_encoding()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the user gave may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parser().parse_args(argv)
         code = _COMMANDS[options.command].run(options)
@@ -30,15 +35,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(stop.code or 0)
     except UserError as error:
         print(f"keyspan {options.command}: {first_line(error)}", file=sys.stderr)
-        return 2
+        return _USAGE_ERROR
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _CLOSED_PIPE
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that escapes control characters when it quotes a wrong argument."""
+
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 
@@ -55,16 +62,3 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.add_options(command)
     return parser
-
-
-def _allow_any_encoding() -> None:
-    """A terminal that lacks `■` gets `#`."""
-
-    def plain(error: UnicodeError) -> tuple[str, int]:
-        assert isinstance(error, UnicodeEncodeError)
-        text = error.object[error.start : error.end].translate(_ASCII)
-        return text.encode("ascii", "backslashreplace").decode(), error.end
-
-    codecs.register_error("keyspan", plain)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="keyspan")

@@ -1,19 +1,39 @@
-"""`keyspan check`: the leak check on a Hugging Face model, as it comes and with keyspan."""
+"""`keyspan check` runs the leak check on a Hugging Face model, as it comes and with keyspan."""
 
 import argparse
 import os
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from keyspan.cli.terminal import UserError, announce_compiling, first_line
 from keyspan.leaks import LeakReport, check_leaks
 
 if TYPE_CHECKING:
-    from keyspan.cli.models import Case
+    from keyspan.cli.models import LeakCase
 
 SUMMARY = "Check a Hugging Face model for leaks, as it comes and with keyspan enabled."
 
-Result = LeakReport | str  # or why there is none
+_NO_LEAK, _LEAK_CLOSED, _LEAK_REMAINS = 0, 1, 3  # exit codes
+
+
+class _Result(NamedTuple):
+    """The report of one check, or the reason why there is none."""
+
+    report: LeakReport | None = None
+    refusal: str = ""
+
+    @property
+    def verdict(self) -> str:
+        if self.report is None:
+            return "refused"
+        return "ok" if self.report.ok else "LEAKS"
+
+    @property
+    def details(self) -> str:
+        """What the verdict leaves unsaid. It is empty for a pass that has no notes."""
+        if self.report is None:
+            return self.refusal
+        return "" if self.report.ok and not self.report.notes else str(self.report)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -39,47 +59,53 @@ def run(options: argparse.Namespace) -> int:
     model = models.load(options.model)
     cases = models.cases(model)
     print(f"Checking {first_line(options.model)}, a {type(model).__name__}.", flush=True)
-    stock = {name: _attempt(case) for name, case in cases.items()}
-    if not any(isinstance(result, LeakReport) for result in stock.values()):
-        raise UserError(f"The model does not run on token ids alone: {next(iter(stock.values()))}")
+    stock = _check_all(cases)
+    if not any(result.report is not None for result in stock.values()):
+        reason = next(iter(stock.values())).refusal
+        raise UserError(f"The model cannot be checked on token ids alone: {reason}")
     with announce_compiling():
         try:
             hf.enable(model)
-        except Exception as error:  # its trial runs the model, which may fail in any way
-            switched: dict[str, Result] = dict.fromkeys(cases, first_line(error))
+        except Exception as error:  # `enable` runs the model, which may fail in any way
+            enabled = dict.fromkeys(cases, _Result(refusal=first_line(error)))
         else:
-            switched = {name: _attempt(case) for name, case in cases.items()}
-    _print(stock, switched)
-    leaky = [name for name in cases if _leaks(stock[name]) or _leaks(switched[name])]
-    return 0 if not leaky else 1 if all(_passes(switched[name]) for name in leaky) else 3
+            enabled = _check_all(cases)
+    _print_table(stock, enabled)
+    _print_details("As it comes", stock)
+    _print_details("With keyspan", enabled)
+    return _exit_code(stock, enabled)
 
 
-def _attempt(case: "Case") -> Result:
-    try:
-        return check_leaks(*case)
-    except Exception as error:  # a model may reject a form of input in any way
-        return f"{type(error).__name__}: {first_line(error)}"
+def _check_all(cases: dict[str, "LeakCase"]) -> dict[str, _Result]:
+    results = {}
+    for name, case in cases.items():
+        try:
+            results[name] = _Result(report=check_leaks(case.fn, case.inputs, case.mask))
+        except Exception as error:  # a model may reject a form of input in any way
+            results[name] = _Result(refusal=f"{type(error).__name__}: {first_line(error)}")
+    return results
 
 
-def _leaks(result: Result) -> bool:
-    return isinstance(result, LeakReport) and not result.ok
+def _exit_code(stock: dict[str, _Result], enabled: dict[str, _Result]) -> int:
+    leaky = [name for name in stock if "LEAKS" in (stock[name].verdict, enabled[name].verdict)]
+    if not leaky:
+        return _NO_LEAK
+    if all(enabled[name].verdict == "ok" for name in leaky):
+        return _LEAK_CLOSED
+    return _LEAK_REMAINS
 
 
-def _passes(result: Result) -> bool:
-    return isinstance(result, LeakReport) and result.ok
-
-
-def _print(stock: dict[str, Result], switched: dict[str, Result]) -> None:
-    def verdict(result: Result) -> str:
-        return "ok" if _passes(result) else "LEAKS" if _leaks(result) else "refused"
-
+def _print_table(stock: dict[str, _Result], enabled: dict[str, _Result]) -> None:
     print(f"\n{'':24}{'as it comes':14}with keyspan")
     for name in stock:
-        print(f"{name:24}{verdict(stock[name]):14}{verdict(switched[name])}")
-    for column, results in ("As it comes", stock), ("With keyspan", switched):
-        details: dict[str, Any] = {}
-        for name, result in results.items():
-            if not _passes(result) or (isinstance(result, LeakReport) and result.notes):
-                details.setdefault(str(result), []).append(name)
-        for detail, names in details.items():
-            print(f"\n{column}, {', '.join(names)}:\n{textwrap.indent(detail, '  ')}")
+        print(f"{name:24}{stock[name].verdict:14}{enabled[name].verdict}")
+
+
+def _print_details(column: str, results: dict[str, _Result]) -> None:
+    """Print what lies behind the verdicts of one column. Equal texts are printed once."""
+    names_by_text: dict[str, list[str]] = {}
+    for name, result in results.items():
+        if result.details:
+            names_by_text.setdefault(result.details, []).append(name)
+    for text, names in names_by_text.items():
+        print(f"\n{column}, {', '.join(names)}:\n{textwrap.indent(text, '  ')}")

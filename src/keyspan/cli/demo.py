@@ -1,21 +1,23 @@
-"""`keyspan demo`: the idea in three pictures, and a race against PyTorch's attention."""
+"""`keyspan demo` draws three masks, then races keyspan against PyTorch's attention."""
 
 import argparse
 import statistics
 
 import torch
 
-from keyspan.cli import training, ways
+from keyspan.cli import training
 from keyspan.cli.terminal import announce_compiling, picture
 from keyspan.mask.builders import causal, valid_lengths
+from keyspan.mask.pictures.text import for_stdout
 
 SUMMARY = "Draw three masks, then train a tiny decoder with keyspan and with PyTorch's SDPA."
 
-STEPS, _EVERY = 40, 5
+STEPS = 40
+_STEPS_PER_LINE = 5
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no options."""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -29,20 +31,25 @@ def run(options: argparse.Namespace) -> int:
         f"{torch.get_num_threads()} thread(s)."
     )
     with announce_compiling():
-        ours = training.Trainer(ways.keyspan, texts)
-    best = min(ways.SDPA, key=lambda name: training.trial(ways.SDPA[name], texts))
-    theirs = training.Trainer(ways.SDPA[best], texts)
+        ours = training.Trainer(training.keyspan_attention, texts)
+    seconds = {name: training.attention_seconds(way, texts) for name, way in training.SDPA.items()}
+    best = min(seconds, key=seconds.__getitem__)
+    theirs = training.Trainer(training.SDPA[best], texts)
     print(
         "Two copies take turns, and only their attention differs. keyspan's time includes\n"
         f"building its mask. SDPA gets is_causal=True {best}, its faster way here.\n"
     )
     _race(ours, theirs, texts)
+    _print_times(ours, theirs)
     return 0
 
 
 def _draw_masks() -> None:
-    print("Three sentences of 4, 2 and 3 tokens in 5 slots. A row is a query, ■ a key it sees,")
-    print("and the number beside it is its valid length.\n")
+    introduction = (
+        "Three sentences of 4, 2 and 3 tokens in 5 slots. A row is a query, ■ a key it sees,\n"
+        "and the number beside it is its valid length.\n"
+    )
+    print(for_stdout(introduction))
     padding, decoder = valid_lengths([4, 2, 3], 5), causal(5)
     for title, mask in [
         ("padding = ks.valid_lengths([4, 2, 3], 5)", padding),
@@ -57,16 +64,20 @@ def _race(ours: training.Trainer, theirs: training.Trainer, texts: list[bytes]) 
     gaps = []
     for step, batch in enumerate(training.batches(texts, STEPS), 1):
         # Each goes first in turn, so that neither always finds the batch in the processor's cache.
-        losses = {side: side.step(batch) for side in (ours, theirs)[:: 1 if step % 2 else -1]}
+        order = (ours, theirs) if step % 2 else (theirs, ours)
+        losses = {trainer: trainer.step(batch) for trainer in order}
         gaps.append(abs(losses[ours] - losses[theirs]))
-        if step == 1 or step % _EVERY == 0:
-            bar = "■" * round(5 * losses[ours])
+        if step == 1 or step % _STEPS_PER_LINE == 0:
+            bar = for_stdout("■") * round(5 * losses[ours])
             print(f"{step:4}{losses[ours]:15.4f}{losses[theirs]:12.4f}   {bar}", flush=True)
     print(f"The losses differ by at most {max(gaps):.1e}.\n")
+
+
+def _print_times(ours: training.Trainer, theirs: training.Trainer) -> None:
     print(f"{'mean time of':30}{'keyspan':>10}{'SDPA':>10}{'speed-up':>10}")
     for name, times in [
         ("attention, forward + backward", (ours.attention_times, theirs.attention_times)),
         ("a whole training step", (ours.step_times, theirs.step_times)),
     ]:
-        fast, slow = (1000 * statistics.fmean(each) for each in times)
-        print(f"{name:30}{fast:7.1f} ms{slow:7.1f} ms{slow / fast:9.2f}×")
+        our_ms, their_ms = (1000 * statistics.fmean(each) for each in times)
+        print(for_stdout(f"{name:30}{our_ms:7.1f} ms{their_ms:7.1f} ms{their_ms / our_ms:9.2f}×"))

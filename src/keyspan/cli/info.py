@@ -1,4 +1,4 @@
-"""`keyspan info`: what a bug report needs."""
+"""`keyspan info` prints what a bug report needs."""
 
 import argparse
 import platform
@@ -15,7 +15,7 @@ _PACKAGES = ("keyspan", "torch", "numba", "numpy", "triton", "transformers", "ma
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no options."""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -45,7 +45,7 @@ def _version(package: str) -> str:
 
 
 def _backends() -> str:
-    """The default for float32 on each kind of device here."""
+    """Name the default back end for float32 on each kind of device that is present."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = ["cpu", accelerator.type] if accelerator else ["cpu"]
     samples = [torch.empty(1, 1, 1, 64, dtype=torch.float32, device=device) for device in devices]
@@ -53,7 +53,7 @@ def _backends() -> str:
 
 
 def _cache() -> str:
-    """Numba picks a folder for each source folder, so it is asked about one beside the kernels."""
+    """Find the kernels' cache folder, by asking Numba where it keeps one function among them."""
     from numba.core.caching import FunctionCache
 
     from keyspan.backends.cpu.threads import team_size

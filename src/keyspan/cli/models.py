@@ -1,5 +1,6 @@
 """Loading a Hugging Face model without its remote code, and the inputs to try it on."""
 
+import functools
 import os
 import random
 import sys
@@ -12,12 +13,15 @@ from torch import Tensor
 
 from keyspan.cli.terminal import UserError, first_line
 from keyspan.mask.builders import causal, documents, full, padding
+from keyspan.mask.convert import ids_from_lengths
 from keyspan.mask.core import Mask
 
-_LENGTH, _REAL, _DOCUMENTS = 12, (7, 10), (4, 3, 5)
+_LENGTH = 12  # of each sequence
+_REAL_LENGTHS = (7, 10)  # of the two sequences, when they are padded
+_DOCUMENT_LENGTHS = (4, 3, 5)  # in each sequence, when they are packed
 
 
-class Case(NamedTuple):
+class LeakCase(NamedTuple):
     """The arguments of `check_leaks`."""
 
     fn: Callable[[Tensor], Tensor]
@@ -26,7 +30,7 @@ class Case(NamedTuple):
 
 
 def load(name: str) -> Any:
-    """The model without its head, in float32."""
+    """Load the model without its head, in float32."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if (name.startswith(".") or os.path.isabs(name)) and not os.path.exists(name):
@@ -59,46 +63,55 @@ def load(name: str) -> Any:
     return model.eval()
 
 
-def cases(model: Any) -> dict[str, Case]:
-    """The checks that apply to `model`, by name."""
+def cases(model: Any) -> dict[str, LeakCase]:
+    """Return the checks that apply to `model`, by name."""
     ids = _ordinary_ids(model)
-    if not model.config.is_encoder_decoder:
-        return _stack(lambda x, **given: model(input_ids=x, **given)[0], ids, _is_causal(model))
+    if model.config.is_encoder_decoder:
+        return _encoder_decoder_cases(model, ids)
 
-    def encoder(x: Tensor, **given: Tensor) -> Tensor:
-        return model.get_encoder()(input_ids=x, **given)[0]
+    def hidden_states(x: Tensor, **inputs: Tensor) -> Tensor:
+        return model(input_ids=x, **inputs)[0]
 
-    def decoder(x: Tensor, **given: Tensor) -> Tensor:
-        renamed = {f"decoder_{name}": value for name, value in given.items()}
+    return _stack_cases(hidden_states, ids, is_causal=_is_causal(model))
+
+
+def _encoder_decoder_cases(model: Any, ids: Tensor) -> dict[str, LeakCase]:
+    def encoder(x: Tensor, **inputs: Tensor) -> Tensor:
+        return model.get_encoder()(input_ids=x, **inputs)[0]
+
+    def decoder(x: Tensor, **inputs: Tensor) -> Tensor:
+        renamed = {f"decoder_{name}": value for name, value in inputs.items()}
         return model(input_ids=ids.flip(1), decoder_input_ids=x, **renamed)[0]
 
-    stacks = {"encoder": _stack(encoder, ids, False), "decoder": _stack(decoder, ids, True)}
-    return {  # these models have no way to mark packed documents
-        f"{part} {name}": case
-        for part, stack in stacks.items()
-        for name, case in stack.items()
-        if name != "packing"
-    }
+    found = {}
+    for part, call in ("encoder", encoder), ("decoder", decoder):
+        own = _stack_cases(call, ids, is_causal=part == "decoder")
+        del own["packing"]  # these models have no way to mark packed documents
+        found |= {f"{part} {name}": case for name, case in own.items()}
+    return found
 
 
-def _stack(call: Callable[..., Tensor], ids: Tensor, is_causal: bool) -> dict[str, Case]:
+def _stack_cases(
+    call: Callable[..., Tensor], ids: Tensor, *, is_causal: bool
+) -> dict[str, LeakCase]:
+    """Return the checks of one stack of layers, which `call(ids, **inputs)` runs."""
     base = causal(_LENGTH) if is_causal else full(_LENGTH)
 
-    def case(mask: Mask, **given: Tensor) -> Case:
-        return Case(lambda x: call(x, **given), ids, base & mask)
+    def case(mask: Mask, **inputs: Tensor) -> LeakCase:
+        return LeakCase(functools.partial(call, **inputs), ids, base & mask)
 
-    right = (torch.arange(_LENGTH) < torch.tensor(_REAL)[:, None]).long()
-    left = right.flip(1)
-    positions = torch.cat([torch.arange(size) for size in _DOCUMENTS]).repeat(len(ids), 1)
-    return ({"causality": case(base)} if is_causal else {}) | {
-        "right padding": case(padding(right, rows=True), attention_mask=right),
-        "left padding": case(padding(left, rows=True), attention_mask=left),
-        "packing": case(documents((positions == 0).cumsum(1)), position_ids=positions),
-    }
+    found = {"causality": case(base)} if is_causal else {}
+    keep = (torch.arange(_LENGTH) < torch.tensor(_REAL_LENGTHS)[:, None]).long()
+    for name, flags in ("right padding", keep), ("left padding", keep.flip(1)):
+        found[name] = case(padding(flags, rows=True), attention_mask=flags)
+    positions = torch.cat([torch.arange(length) for length in _DOCUMENT_LENGTHS])
+    packed = documents(ids_from_lengths(_DOCUMENT_LENGTHS))
+    found["packing"] = case(packed, position_ids=positions.repeat(len(ids), 1))
+    return found
 
 
 def _is_causal(model: Any) -> bool:
-    """Whether the model is meant to be causal. What it does is the thing under test."""
+    """Tell from the config and the class whether the model is meant to be causal."""
     config = model.config.get_text_config()
     both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if both_ways or not getattr(config, "is_causal", True):
@@ -112,12 +125,13 @@ def _is_causal(model: Any) -> bool:
 
 
 def _ordinary_ids(model: Any) -> Tensor:
-    """Random tokens, none of them special: some models read meaning into padding or an image."""
+    """Draw tokens that are not special: some models treat padding or an image's token apart."""
     config = model.config.get_text_config()
-    settings = config.to_dict() | model.config.to_dict()
-    marks = [
-        value for name, value in settings.items() if name.endswith(("token_id", "token_index"))
-    ]
-    special = {token for mark in marks for token in (mark if isinstance(mark, list) else [mark])}
-    pool = [token for token in range(getattr(config, "vocab_size", 256)) if token not in special]
-    return torch.tensor(random.Random(0).choices(pool, k=len(_REAL) * _LENGTH)).view(-1, _LENGTH)
+    special = set()
+    for name, value in (config.to_dict() | model.config.to_dict()).items():
+        if name.endswith(("token_id", "token_index")):
+            special.update(value if isinstance(value, list) else [value])
+    vocabulary = range(getattr(config, "vocab_size", 256))
+    ordinary = [token for token in vocabulary if token not in special]
+    drawn = random.Random(0).choices(ordinary, k=len(_REAL_LENGTHS) * _LENGTH)
+    return torch.tensor(drawn).view(-1, _LENGTH)

@@ -1,7 +1,6 @@
 """What the commands share: users' mistakes, masks side by side, and the notice of compiling."""
 
 import contextlib
-import itertools
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 from keyspan.mask.core import Mask
 from keyspan.mask.pictures.grid import PANELS, notes, printable
-from keyspan.mask.pictures.text import SIDE
+from keyspan.mask.pictures.text import MAX_TEXT_CELLS, for_stdout
 
 _GAP = "    "
 
@@ -19,32 +18,40 @@ class UserError(Exception):
 
 
 def first_line(error: object) -> str:
-    """A message may quote a user's text, or a model's, and none of that may steer the terminal."""
+    """Return the first line of a message, with its control characters escaped."""
     return printable(str(error).strip().partition("\n")[0])
 
 
-def side_by_side(blocks: Sequence[Sequence[str]]) -> str:
-    """Blocks of lines, as many in a row as the terminal holds."""
-    width = max(len(line) for block in blocks for line in block)
-    count = max(1, (shutil.get_terminal_size().columns + len(_GAP)) // (width + len(_GAP)))
-    rows = []
-    for first in range(0, len(blocks), count):
-        lines = itertools.zip_longest(*blocks[first : first + count], fillvalue="")
-        rows.append("\n".join(_GAP.join(p.ljust(width) for p in line).rstrip() for line in lines))
-    return "\n\n".join(rows)
-
-
 def picture(mask: Mask) -> str:
-    """Each sequence of a one-head mask, with the number of keys that each row sees beside it."""
+    """Draw each sequence of a one-head mask, and beside each row the number of keys it sees."""
     batch, _, q_len, kv_len = mask.shape
-    height, width = min(q_len, SIDE), min(kv_len, SIDE)
-    last_rows = [((band + 1) * q_len - 1) // height for band in range(height)]
-    blocks = []
-    for b in range(min(batch, PANELS)):
-        lines, counts = str(mask[b]).splitlines(), mask[b, :, last_rows].row_counts().flatten()
-        rows = [f"{line}  {count}" for line, count in zip(lines, counts.tolist(), strict=False)]
-        blocks.append([f"sequence {b}", *rows] if batch > 1 else rows)
-    return "\n".join([side_by_side(blocks), *notes(mask.shape, height, width)])
+    height, width = min(q_len, MAX_TEXT_CELLS), min(kv_len, MAX_TEXT_CELLS)
+    # A line of a scaled-down picture stands for several rows, and shows the count of the last.
+    last_rows = [((line + 1) * q_len - 1) // height for line in range(height)]
+    panels = []
+    for sequence in range(min(batch, PANELS)):
+        lines = str(mask[sequence]).splitlines()[:height]
+        counts = mask[sequence, :, last_rows].row_counts().flatten().tolist()
+        panel = [f"{line}  {count}" for line, count in zip(lines, counts, strict=True)]
+        if batch > 1:
+            panel.insert(0, f"sequence {sequence}")
+        panels.append(panel)
+    return for_stdout("\n".join([_side_by_side(panels), *notes(mask.shape, height, width)]))
+
+
+def _side_by_side(panels: Sequence[Sequence[str]]) -> str:
+    """Join panels of lines, with as many abreast as the terminal's width holds."""
+    width = max(len(line) for panel in panels for line in panel)
+    columns = shutil.get_terminal_size().columns
+    abreast = max(1, (columns + len(_GAP)) // (width + len(_GAP)))
+    strips = []
+    for first in range(0, len(panels), abreast):
+        lines = []
+        for parts in zip(*panels[first : first + abreast], strict=True):
+            line = _GAP.join(part.ljust(width) for part in parts)
+            lines.append(line.rstrip())
+        strips.append("\n".join(lines))
+    return "\n\n".join(strips)
 
 
 @contextlib.contextmanager
@@ -63,7 +70,7 @@ def announce_compiling() -> Iterator[None]:
             self.given = True
 
         def on_end(self, _: Any) -> None:
-            """Nothing to add."""
+            """Do nothing: Numba's listeners must define this method."""
 
     sys.stdout.flush()
     with event.install_listener("numba:compile", Notice()):

@@ -68,12 +68,18 @@ def colours(shares: Array) -> Array:
 
 
 def titles(shape: Sequence[int]) -> list[str]:
-    """The name of each panel that is drawn. The only panel has none."""
+    """Return the title of each panel that is drawn. A lone panel's title is empty."""
+    if 0 in shape:
+        return []
     batch, heads = shape[:2]
-    return [
-        ", ".join([f"batch {i // heads}"] * (batch > 1) + [f"head {i % heads}"] * (heads > 1))
-        for i in range(min(batch * heads, PANELS))
-    ]
+    found = []
+    for panel in range(min(batch * heads, PANELS)):
+        sequence, head = divmod(panel, heads)
+        parts = [f"batch {sequence}"] if batch > 1 else []
+        if heads > 1:
+            parts.append(f"head {head}")
+        found.append(", ".join(parts))
+    return found
 
 
 def notes(shape: Sequence[int], height: int, width: int) -> list[str]:
