@@ -29,7 +29,16 @@ TABLE = torch.arange(21.0).view(3, 7)
 BYTES = torch.tensor([3, 250, 0, 7, 128, 1, 2], dtype=torch.uint8)
 HALF = torch.tensor(0.5)
 
+
+def augmented(score, batch, head, q_idx, kv_idx):
+    score = score.clone()
+    score += q_idx
+    score /= 2
+    return score + (2 < kv_idx) + (3 - head)  # noqa: SIM300
+
+
 MEANINGS = {
+    "augmented": augmented,
     "floor division": lambda s, b, h, i, j: (i - j) // 2 + (i - j) // -3 + (i - j) // -1,
     "remainder": lambda s, b, h, i, j: (i - j) % 3 + 10 * ((i - j) % -3) + 7 % (j + 1),
     "floats divided": lambda s, b, h, i, j: s // 0.3 + s % -0.7 + s.div(2, rounding_mode="trunc"),
@@ -130,7 +139,7 @@ class StraightThrough(torch.autograd.Function):
     [
         (lambda s, b, h, i, j: torch.erf(s), "erf"),
         (lambda s, b, h, i, j: s.cumsum(0), "cumsum"),
-        (lambda s, b, h, i, j: s.add_(1), "add_"),
+        (lambda s, b, h, i, j: HALF.add_(s), "in-place"),
         (lambda s, b, h, i, j: torch.nn.functional.gelu(s), "gelu"),
         (lambda s, b, h, i, j: s + (i << 1), "lshift"),
         (lambda s, b, h, i, j: torch.max(s, 0), "maximum with a number"),

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from keyspan.score.form import ScoreMod
 from keyspan.score.steps import COMPARISONS, POSITIONS
@@ -352,6 +353,19 @@ def _swapped(operation: Callable[..., Value]) -> Callable[..., Value]:
     return lambda trace, input, other: operation(trace, other, input)
 
 
+def _in_place(operation: Callable[..., Value]) -> Callable[..., Value]:
+    def changed(trace: _Trace, input: Any, other: Any) -> Value:
+        if isinstance(input, Tensor | _Part):
+            _refuse("an in-place change of a tensor", "Write x = x + y.")
+        result = operation(trace, input, other)
+        if _kind(result.dtype) > _kind(input.dtype):
+            raise TypeError(f"score_mod writes {result.dtype} into {input.dtype}. Write x = x + y.")
+        input._line = trace.line(result, input.dtype)
+        return input
+
+    return changed
+
+
 def _cast_to(dtype: torch.dtype) -> Callable[..., Value]:
     return lambda trace, input: _cast(trace, input, dtype)
 
@@ -366,7 +380,8 @@ _NAMED: dict[str, Callable[..., Value]] = {
     "remainder __mod__": _binary("remainder"),
     "pow __pow__": _power,
     "neg negative __neg__": _unary("neg"),
-    "positive __pos__ clone contiguous": lambda trace, input: input,
+    "positive __pos__ contiguous": lambda trace, input: input,
+    "clone": _unary("promote"),
     "abs absolute __abs__": _unary("abs"),
     "square": lambda trace, input: trace.apply("mul", input, input),
     "reciprocal": lambda trace, input: trace.apply("div", 1, input),
@@ -412,6 +427,10 @@ _NAMED: dict[str, Callable[..., Value]] = {
 _OPERATIONS = {name: operation for names, operation in _NAMED.items() for name in names.split()}
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     _OPERATIONS[f"__r{_name}__"] = _swapped(_OPERATIONS[f"__{_name}__"])
+    _OPERATIONS[f"__i{_name}__"] = _in_place(_OPERATIONS[f"__{_name}__"])
+for _name in ("add", "sub", "mul", "div"):
+    _OPERATIONS[f"{_name}_"] = _in_place(_OPERATIONS[_name])
+_OPERATIONS["__rdiv__"] = _OPERATIONS["__rtruediv__"]
 
 
 def _call(trace: _Trace, name: str, args: Any, kwargs: Any) -> Value:
@@ -438,6 +457,46 @@ for _name in (*_OPERATIONS, "__lshift__", "__rshift__", "__rlshift__", "__rrshif
     setattr(Value, _name, _method("where_method" if _name == "where" else _name))
 
 
+class _Tokens(TorchFunctionMode):
+    """Lets an empty tensor stand for each `Value`, while `torch.compile` follows a function.
+
+    The compiler cannot follow `table[value, value]` or `~value`, but hands both to a mode.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[Tensor, Value] = {}
+
+    def token(self, value: Value) -> Tensor:
+        token = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+        self.values[token] = value
+        return token
+
+    def value(self, x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(self.value(item) for item in x)
+        if isinstance(x, np.ndarray):  # as which the compiler holds NumPy's numbers
+            return torch.as_tensor(x)
+        return self.values.get(x, x) if isinstance(x, Tensor) else x
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        operands, options = self.value(args), {name: self.value(x) for name, x in kwargs.items()}
+        if function.__name__ == "__get__" or _find_trace([operands, *options.values()]) is None:
+            return function(*args, **kwargs)
+        result = Value.__torch_function__(function, types, operands, options)
+        return self.token(result) if isinstance(result, Value) else result
+
+
+def _call_on_tokens(function: ScoreFunction, inputs: list[Value]) -> Any:
+    mode = _Tokens()
+    tokens = [mode.token(value) for value in inputs]
+    with mode:
+        result = function(*tokens)
+    return mode.value(result)
+
+
 def trace(function: ScoreFunction, dtype: torch.dtype, device: torch.device) -> ScoreMod:
     """What `function` does to scores of `dtype`, with the tensors and numbers that it has now."""
     if not callable(function):
@@ -448,7 +507,8 @@ def trace(function: ScoreFunction, dtype: torch.dtype, device: torch.device) -> 
     recorder = _Trace(device)
     inputs: list[Any] = [recorder.record("score", dtype)]
     inputs += [recorder.record(name, torch.int64) for name in POSITIONS]
-    result = function(*inputs)
+    is_followed = torch.compiler.is_dynamo_compiling()
+    result = _call_on_tokens(function, inputs) if is_followed else function(*inputs)
     if not isinstance(result, Value | Tensor | int | float):
         raise TypeError(f"score_mod returned a {type(result).__name__}. Return the new score.")
     if _common_type(result) == torch.bool:
