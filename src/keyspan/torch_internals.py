@@ -4,8 +4,9 @@ PyTorch may drop any of these names. Importing keyspan still works then, and the
 name raises an error that says which one is gone.
 """
 
+import contextlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -60,6 +61,9 @@ TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 _register_pytree_node = _find("torch.utils._pytree:register_pytree_node")
 _collate_functions = _find("torch.utils.data._utils.collate:default_collate_fn_map")
 
+# The attributes that every module has and no forward pass changes, such as its hooks and children.
+MODULE_STRUCTURE = set(vars(torch.nn.Module())) - {"_buffers", "_non_persistent_buffers_set"}
+
 
 def is_compiling() -> bool:
     """Return whether `torch.compile` or `torch.export` is tracing this call, in this thread.
@@ -106,6 +110,47 @@ def is_forward_ad_active() -> bool:
 def version_of(x: Tensor) -> int:
     """Return the counter that PyTorch raises on each write to `x`."""
     return x._version
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments that an operator, as a dispatch mode sees it, writes to."""
+    schema = getattr(operator, "_schema", None)  # a higher-order operator has none
+    if schema is None or not schema.is_mutable:
+        return []
+    names = [argument.name for argument in schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return [
+        given.get(argument.name)
+        for argument in schema.arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the mapping in which `module` keeps its own buffers. Writing to it runs no hook."""
+    return module._buffers
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the mapping in which `module` keeps its own parameters. Writing to it runs no hook."""
+    return module._parameters
+
+
+@contextlib.contextmanager
+def global_forward_pre_hook(hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook` before the forward pass of every module, in every thread.
+
+    `register_module_forward_pre_hook` files each hook under a new key, for which a compiled model
+    would compile again. This takes the first free negative key.
+    """
+    hooks = torch.nn.modules.module._global_forward_pre_hooks
+    key = -1
+    while hooks.setdefault(key, hook) is not hook:
+        key -= 1
+    try:
+        yield
+    finally:
+        del hooks[key]
 
 
 def mark_length_dynamic(vector: Tensor) -> None:
