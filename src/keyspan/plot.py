@@ -1,6 +1,8 @@
 """Plots of attention weights. This module needs the `plot` extra."""
 
-from typing import Any
+import math
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +12,22 @@ from keyspan.functional import checks
 from keyspan.mask.arguments import as_tensor
 from keyspan.mask.pictures import figures
 from keyspan.mask.pictures.grid import HIDDEN, LEAK
+from keyspan.mask.spans import Array
 
 __all__ = ["attention_weights"]
 
-_NOT_FINITE = (255, 0, 255)
+_NOT_FINITE = (255, 0, 255)  # as RGB
+_LOG_DECADES = 6  # the most that a logarithmic scale spans
 
 
 def attention_weights(
-    weights: Any, mask: Any, *, labels: Any = None, query_labels: Any = None, ax: Any = None
+    weights: Any,
+    mask: Any,
+    *,
+    scale: Literal["linear", "log"] | float = "linear",
+    labels: Any = None,
+    query_labels: Any = None,
+    ax: Any = None,
 ) -> Any:
     """Draw weights so that a hidden cell cannot be taken for a small one, and return the figure.
 
@@ -27,46 +37,88 @@ def attention_weights(
     Args:
         weights: `(q_len, kv_len)`, `(batch, q_len, kv_len)` or `(batch, heads, q_len, kv_len)`.
         mask: A `Mask`, a bool tensor with as many dimensions as `weights`, or `None`.
+        scale: How weights become colours. `"linear"` and `"log"` end at the largest weight. A
+            number is a linear scale that ends there, and larger weights get its colour.
         labels: Names for the keys, or a list of names for each sequence.
         query_labels: Names for the queries. By default they are the last keys.
         ax: Where to draw the weights of one sequence and one head.
     """
     given = _read_weights(weights)
+    scale = _read_colour_scale(scale)
     weights = checks.four_axes(given)
-    shape, heads = weights.shape, weights.shape[1]
+    shape = weights.shape
     checks.read_mask(mask, shape, given.ndim)
     visible = checks.four_axes(checks.dense(mask, weights)).expand(shape)
     figure, axes = figures.frame(shape, labels, query_labels, ax)
-    grids = [
-        _grids(weights[i // heads, i % heads], visible[i // heads, i % heads])
-        for i in range(len(axes))
-    ]
-    top = max(grid[np.isfinite(grid)].max(initial=0) for grid, _ in grids) or 1
-    meanings = {}
-    for target, (grid, leaked) in zip(axes, grids, strict=True):
-        image = figures.paint(target, grid, shape, cmap="viridis", vmin=0, vmax=top)
-        for name, colour, where in [
-            ("hidden", HIDDEN, grid == -np.inf),
-            ("NaN or Inf", _NOT_FINITE, ~(grid < np.inf)),
-            ("weight on a hidden key", LEAK, leaked),
+    indices = [divmod(panel, shape[1]) for panel in range(len(axes))]
+    grids = [_scaled_down(weights[index], visible[index]) for index in indices]
+
+    finite = np.concatenate([grid.largest[np.isfinite(grid.largest)] for grid in grids])
+    norm = _colour_norm(scale, finite)
+    meanings = {"hidden": HIDDEN}
+    for target, grid in zip(axes, grids, strict=True):
+        # A logarithmic scale would leave a weight of 0 blank.
+        cells = np.maximum(grid.largest, norm.vmin)
+        image = figures.paint(target, cells, shape, cmap="viridis", norm=norm)
+        for meaning, colour, where in [
+            ("hidden", HIDDEN, grid.largest == -np.inf),
+            ("NaN or Inf", _NOT_FINITE, ~(grid.largest < np.inf)),
+            ("weight on a hidden key", LEAK, grid.leaked),
         ]:
             if where.any():
                 figures.mark(target, where, colour, shape)
-                meanings[name] = colour
-    figure.colorbar(image, ax=axes, label="weight", shrink=0.8)
+                meanings[meaning] = colour
+    extend = "max" if finite.max(initial=0) > norm.vmax else "neither"
+    figure.colorbar(image, ax=axes, label="weight", shrink=0.8, extend=extend)
     if ax is None:
-        figures.legend(figure, {"hidden": HIDDEN, **meanings}, shape)
+        figures.legend(figure, meanings, shape)
     return figure
 
 
-def _grids(weights: Tensor, mask: Tensor) -> tuple[Any, Any]:
-    """The largest visible weight in each cell of the grid, and whether a hidden one is not 0."""
-    values, visible = weights.float().numpy(force=True), mask.numpy(force=True)
-    shape = (1, 1, *values.shape)
-    queries, keys = np.ogrid[: len(values), : values.shape[1]]
-    seen = figures.peaks(queries, keys, np.where(visible, np.abs(values), -np.inf), shape)
-    places = np.nonzero(~visible & (values != 0))
-    return seen, figures.peaks(places[0], places[1], np.ones(len(places[0])), shape) > 0
+class _WeightGrid(NamedTuple):
+    """One panel's weights, scaled down to the cells that are drawn."""
+
+    largest: Array  # the largest visible weight in each cell, or `-inf` if all are hidden
+    leaked: Array  # whether a hidden weight in the cell is not 0
+
+
+def _scaled_down(weights: Tensor, mask: Tensor) -> _WeightGrid:
+    dtype = torch.promote_types(weights.dtype, torch.float32)
+    values = weights.to(dtype).numpy(force=True)
+    visible = mask.numpy(force=True)
+    q_len, kv_len = values.shape
+    shape = (1, 1, q_len, kv_len)
+    queries, keys = np.ogrid[:q_len, :kv_len]
+    sizes = np.where(visible, np.abs(values), -np.inf)
+    leaky_queries, leaky_keys = np.nonzero(~visible & (values != 0))
+    return _WeightGrid(
+        largest=figures.cell_maxima(queries, keys, sizes, shape),
+        leaked=figures.cells_holding(leaky_queries, leaky_keys, shape),
+    )
+
+
+def _colour_norm(scale: str | float, weights: Array) -> Any:
+    """Return Matplotlib's map from weights to colours, for the finite `weights` that are drawn."""
+    from matplotlib.colors import LogNorm, Normalize  # `figures` has checked for the extra
+
+    largest = weights.max(initial=0) or 1
+    if scale == "log":
+        smallest = weights.min(where=weights > 0, initial=largest / 10)
+        return LogNorm(max(smallest, largest / 10**_LOG_DECADES), largest)
+    return Normalize(0, largest if scale == "linear" else scale)
+
+
+def _read_colour_scale(scale: Any) -> str | float:
+    advice = 'Pass "linear", "log", or the positive weight that gets the brightest colour.'
+    if isinstance(scale, Tensor | np.ndarray) and scale.ndim == 0:
+        scale = scale.item()
+    if isinstance(scale, bool) or not isinstance(scale, str | Real):
+        raise TypeError(f"scale is a {type(scale).__name__}. {advice}")
+    if scale in ("linear", "log"):
+        return str(scale)
+    if isinstance(scale, str) or not 0 < float(scale) < math.inf:
+        raise ValueError(f"scale is {scale!r}. {advice}")
+    return float(scale)
 
 
 def _read_weights(value: Any) -> Tensor:

@@ -58,7 +58,7 @@ def test_a_mask_prints_in_an_encoding_that_lacks_its_symbols(encoding):
 
 @pytest.mark.parametrize("pooled", [2, 4096])
 def test_shared_rows_look_like_listed_ones(pooled, monkeypatch):
-    monkeypatch.setattr(grid, "_POOLED", pooled)
+    monkeypatch.setattr(grid, "_SHARED_ROWS_AT_ONCE", pooled)
     spans = spans_of(ks.documents(np.random.default_rng(0).integers(5, size=(2, 300)), pad=0))
     assert isinstance(spans, Shared)
     for panel in 0, 1:

@@ -48,6 +48,35 @@ def test_one_large_or_leaked_weight_survives_scaling_down():
     ]
 
 
+@pytest.mark.parametrize(
+    ("scale", "shares"),
+    [
+        ("linear", [1, 1e-2, 1e-4, 0]),
+        ("log", [1, 0.5, 0, 0]),
+        (0.02, [1, 0.5, 0.005, 0]),
+        (torch.tensor(0.02).double(), [1, 0.5, 0.005, 0]),
+    ],
+)
+def test_the_scale_maps_weights_to_colours(scale, shares):
+    weights = torch.tensor([[1, 1e-2, 1e-4, 0, 0]])
+    ax = attention_weights(weights, ks.valid_lengths([4], 1, 5), scale=scale).axes[0]
+    for key, share in enumerate(shares):
+        expected = pyplot.colormaps["viridis"](float(share), bytes=True)[:3]
+        assert colour_at(ax, 0, key) == pytest.approx(tuple(map(int, expected)), abs=2)
+    assert colour_at(ax, 0, 4) == HIDDEN
+
+
+@pytest.mark.parametrize("scale", ["sqrt", 0, -1, math.nan, None, True, [1]])
+def test_a_wrong_scale_is_refused(scale):
+    with pytest.raises((TypeError, ValueError), match="scale is"):
+        attention_weights(torch.eye(2), None, scale=scale)
+
+
+def test_a_leak_that_only_float64_holds_is_drawn():
+    weights = torch.tensor([[1, 1e-60], [0, 1]], dtype=torch.float64)
+    assert colour_at(attention_weights(weights, ks.causal(2)).axes[0], 0, 1) == LEAK
+
+
 def test_without_a_mask_nothing_is_hidden():
     assert colour_at(attention_weights(torch.eye(2), None, ax=pyplot.gca()).axes[0], 0, 1) == ZERO
 

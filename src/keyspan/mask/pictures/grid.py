@@ -1,69 +1,76 @@
 """What every picture shares: a mask as a grid of shades, its panels and its colours."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from keyspan.mask.spans import Array, Shared, Spans
 
-PANELS = 8  # the most pictures of one mask
-VISIBLE, HIDDEN, LEAK = (37, 99, 165), (226, 229, 233), (214, 39, 40)
-_POOLED = 4096  # shared rows that are measured at once
+PANELS = 8  # the most pictures of one mask: a panel shows one sequence and head
+VISIBLE, HIDDEN, LEAK = (37, 99, 165), (226, 229, 233), (214, 39, 40)  # as RGB
+
+_SHARED_ROWS_AT_ONCE = 4096
+_FAINTEST, _DARKEST = 0.35, 0.75  # the shades of a cell that is partly visible
 
 
 def coverage(spans: Spans, panel: int, height: int, width: int) -> Array:
-    """The visible share of each cell of a `(height, width)` grid over one batch and head.
+    """Return the visible share of each cell of a `(height, width)` grid over one panel.
 
-    `panel` counts heads first, then sequences. The grid is at most `(q_len, kv_len)`.
+    `panel` counts heads first, then sequences. The grid is at most `(q_len, kv_len)`. Each of its
+    lines stands for a *band* of rows, and each of its columns for the keys between two *edges*.
     """
     q_len, kv_len = spans.shape[2:]
-    rows, bands = slice(panel * q_len, (panel + 1) * q_len), np.arange(q_len) * height // q_len
+    rows = slice(panel * q_len, (panel + 1) * q_len)
+    bands = np.arange(q_len) * height // q_len
     edges = np.arange(width + 1) * kv_len // width
     if isinstance(spans, Shared):
-        visible = _shared_cells(spans.pool, spans.index[rows], bands, edges)
+        visible = _count_shared(spans.pool, spans.index[rows], bands, edges)
     else:
-        visible = _cells(spans, rows, bands, edges)
+        visible = _count_visible(spans, rows, bands, edges)
     return visible / np.outer(np.bincount(bands), np.diff(edges))
 
 
-def _cells(spans: Spans, rows: slice, bands: Array, edges: Array) -> Array:
-    """The visible cells of `rows`, summed by each row's band and between each pair of `edges`."""
-    first, height = spans.first[rows.start : rows.stop + 1], bands[-1] + 1
-    origins = np.repeat(bands, np.diff(first)) * len(edges)
+def _count_visible(spans: Spans, rows: slice, bands: Array, edges: Array) -> Array:
+    """Count the visible keys of `rows` in each cell of the grid."""
+    first = spans.first[rows.start : rows.stop + 1]
+    band_of_span = np.repeat(bands, np.diff(first))
+    shape = (bands[-1] + 1, len(edges))  # with one more column, for spans that end at `kv_len`
 
-    def cells_from(keys: Array) -> Array:
-        """How many cells of each part of the grid lie at or after their span's key."""
+    def count_from(keys: Array) -> Array:
+        """Count in each cell the keys at or after `keys`, which has one key for each span."""
         columns = edges.searchsorted(keys, "right") - 1
-        places, size = origins + columns, height * len(edges)
-        whole = np.bincount(places, minlength=size).reshape(height, -1).cumsum(1)[:, :-1]
-        before = np.bincount(places, keys - edges[columns], size).reshape(height, -1)[:, :-1]
-        return whole * np.diff(edges) - before
+        cells = band_of_span * shape[1] + columns
+        begun = np.bincount(cells, minlength=math.prod(shape)).reshape(shape).cumsum(1)
+        skipped = np.bincount(cells, keys - edges[columns], math.prod(shape)).reshape(shape)
+        return begun[:, :-1] * np.diff(edges) - skipped[:, :-1]
 
     own = slice(first[0], first[-1])
-    return cells_from(spans.starts[own]) - cells_from(spans.ends[own])
+    return count_from(spans.starts[own]) - count_from(spans.ends[own])
 
 
-def _shared_cells(pool: Spans, index: Array, bands: Array, edges: Array) -> Array:
-    """The same for rows that repeat those of `pool`, each of which is measured once."""
-    visible = np.zeros((bands[-1] + 1, len(edges) - 1))
-    for start in range(index.min(), index.max() + 1, _POOLED):
-        count = min(_POOLED, index.max() + 1 - start)
+def _count_shared(pool: Spans, index: Array, bands: Array, edges: Array) -> Array:
+    """Count as `_count_visible` does for the rows `pool[index]`, measuring each of them once."""
+    height = bands[-1] + 1
+    visible = np.zeros((height, len(edges) - 1))
+    end = index.max() + 1
+    for start in range(index.min(), end, _SHARED_ROWS_AT_ONCE):
+        count = min(_SHARED_ROWS_AT_ONCE, end - start)
+        by_pool_row = _count_visible(pool, slice(start, start + count), np.arange(count), edges)
         own = (start <= index) & (index < start + count)
-        repeats = np.bincount(
-            bands[own] * count + index[own] - start, minlength=len(visible) * count
-        )
-        cells = _cells(pool, slice(start, start + count), np.arange(count), edges)
-        visible += repeats.reshape(-1, count) @ cells
+        repeats = np.bincount(bands[own] * count + index[own] - start, minlength=height * count)
+        visible += repeats.reshape(height, count) @ by_pool_row
     return visible
 
 
 def colours(shares: Array) -> Array:
-    """RGB bytes for a grid from `coverage`.
+    """Return RGB bytes for a grid from `coverage`.
 
     Only an empty cell looks hidden and only a full one looks visible, so that a narrow window or
     one hidden key still shows among a million tokens.
     """
-    shade = np.where((shares > 0) & (shares < 1), 0.35 + 0.4 * shares, shares)[..., None]
+    is_partial = (shares > 0) & (shares < 1)
+    shade = np.where(is_partial, _FAINTEST + (_DARKEST - _FAINTEST) * shares, shares)[..., None]
     return np.rint(shade * VISIBLE + (1 - shade) * HIDDEN).astype(np.uint8)
 
 
@@ -83,15 +90,18 @@ def titles(shape: Sequence[int]) -> list[str]:
 
 
 def notes(shape: Sequence[int], height: int, width: int) -> list[str]:
-    """What a picture with `height` × `width` cells in each panel leaves out."""
+    """Say what a picture with `height` × `width` cells in each panel leaves out."""
     batch, heads, q_len, kv_len = shape
     if 0 in shape:
         return [f"(an empty mask of shape {tuple(shape)})"]
-    more = [f"(and {batch * heads - PANELS} more)"] * (batch * heads > PANELS)
-    scaled = f"({q_len} × {kv_len}, scaled down to {height} × {width})"
-    return more + [scaled] * ((height, width) != (q_len, kv_len))
+    found = []
+    if batch * heads > PANELS:
+        found.append(f"(and {batch * heads - PANELS} more)")
+    if (height, width) != (q_len, kv_len):
+        found.append(f"({q_len} × {kv_len}, scaled down to {height} × {width})")
+    return found
 
 
 def printable(text: object) -> str:
-    """`text` with its control characters spelt out, so that none of them takes effect."""
+    """Return `text` with its control characters spelt out, so that none of them takes effect."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -9,35 +9,36 @@ import numpy as np
 from keyspan.mask.pictures.grid import colours, coverage, notes, titles
 from keyspan.mask.spans import Array, Spans
 
-_SIDE, _CELL = 256, 18  # in pixels: the longest edge of a panel, and of a cell
+_PANEL_PIXELS, _CELL_PIXELS = 256, 18  # the longest edge of each
+_LEAST_RULED_PIXELS = 6  # cells of this size get white lines between them
 
 
 def mask_html(spans: Spans) -> str:
-    """One picture for each sequence and head, with queries down and keys across."""
-    height, width = (min(size, _SIDE) for size in spans.shape[2:])
-    panels = [
-        _panel(title, _enlarged(colours(coverage(spans, panel, height, width))))
-        for panel, title in enumerate(titles(spans.shape) if height and width else [])
-    ]
-    caption = [f"Mask {spans.shape}: queries down, keys across, blue is visible"] * bool(panels)
+    """Draw one picture for each sequence and head, with queries down and keys across."""
+    height, width = (min(size, _PANEL_PIXELS) for size in spans.shape[2:])
+    panels = []
+    for panel, title in enumerate(titles(spans.shape)):
+        cells = colours(coverage(spans, panel, height, width))
+        encoded = base64.b64encode(_png(_enlarged(cells))).decode()
+        image = f'<img alt="mask {title}" src="data:image/png;base64,{encoded}">'
+        panels.append(f"<div><div>{title}</div>{image}</div>")
+    caption = notes(spans.shape, height, width)
+    if panels:
+        caption.insert(0, f"Mask {spans.shape}: queries down, keys across, blue is visible")
     return (
         f'<div style="display:flex;flex-wrap:wrap;gap:12px">{"".join(panels)}</div>'
-        f"<small>{' '.join(caption + notes(spans.shape, height, width))}</small>"
+        f"<small>{' '.join(caption)}</small>"
     )
 
 
-def _panel(title: str, pixels: Array) -> str:
-    source = "data:image/png;base64," + base64.b64encode(_png(pixels)).decode()
-    return f'<div><div>{title}</div><img alt="mask {title}" src="{source}"></div>'
-
-
 def _enlarged(cells: Array) -> Array:
-    """Several pixels a cell, and white lines between the cells where there is room."""
-    size = min(_CELL, _SIDE // max(cells.shape[:2]))
-    down, across = (max(size, _CELL // count) for count in cells.shape[:2])
+    """Give each cell several pixels, and a lone row or column enough of them to be seen."""
+    size = min(_CELL_PIXELS, _PANEL_PIXELS // max(cells.shape[:2]))
+    down, across = (max(size, _CELL_PIXELS // count) for count in cells.shape[:2])
     pixels = cells.repeat(down, 0).repeat(across, 1)
-    if size >= 6:
-        pixels[down - 1 :: down] = pixels[:, across - 1 :: across] = 255
+    if size >= _LEAST_RULED_PIXELS:
+        pixels[down - 1 :: down] = 255
+        pixels[:, across - 1 :: across] = 255
     return pixels
 
 

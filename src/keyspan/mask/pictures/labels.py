@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from keyspan.mask.pictures.grid import printable
 
-_LONGEST = 40  # characters
+_MAX_CHARACTERS = 40  # in a label
 
 Names = Sequence[Any] | None
 
@@ -18,10 +18,10 @@ class Labels(NamedTuple):
 
 
 def read_labels(labels: Any, query_labels: Any, shape: Sequence[int]) -> list[Labels]:
-    """One entry for each sequence. The queries are the last keys, unless they have names."""
+    """Return the labels of each sequence. The queries are the last keys, unless they have names."""
     batch, _, q_len, kv_len = shape
-    keys = _by_sequence("labels", labels, batch, kv_len)
-    queries = _by_sequence("query_labels", query_labels, batch, q_len)
+    keys = _names_by_sequence("labels", labels, batch, kv_len)
+    queries = _names_by_sequence("query_labels", query_labels, batch, q_len)
     if labels is not None and query_labels is None and q_len <= kv_len:
         queries = [names and names[kv_len - q_len :] for names in keys]
     return [Labels(*pair) for pair in zip(keys, queries, strict=True)]
@@ -29,7 +29,7 @@ def read_labels(labels: Any, query_labels: Any, shape: Sequence[int]) -> list[La
 
 def tick_text(label: object) -> str:
     text = printable(label)
-    return text if len(text) <= _LONGEST else text[: _LONGEST - 1] + "…"
+    return text if len(text) <= _MAX_CHARACTERS else text[: _MAX_CHARACTERS - 1] + "…"
 
 
 def _as_list(name: str, value: Any) -> list[Any]:
@@ -39,13 +39,12 @@ def _as_list(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _by_sequence(name: str, value: Any, batch: int, length: int) -> list[Names]:
+def _names_by_sequence(name: str, value: Any, batch: int, length: int) -> list[Names]:
     if value is None:
         return [None] * batch
     items = _as_list(name, value)
-    nested = any(
-        isinstance(item, list | tuple) or getattr(item, "shape", None) for item in items[:1]
-    )
+    first = items[0] if items else None
+    nested = isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0
     rows = [_as_list(name, item) for item in items] if nested else [items]
     if len(rows) not in (1, batch) or any(len(row) != length for row in rows):
         raise ValueError(
