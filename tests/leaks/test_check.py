@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import keyspan as ks
-from keyspan.leaks import assert_no_leaks, check, check_leaks, progress, search
+from keyspan.leaks import assert_no_leaks, check, check_leaks, probe, search
 
 X = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
 CAUSAL = ks.causal(6)
@@ -23,7 +23,8 @@ def test_witnesses_are_exactly_the_hidden_cells_that_are_read(seed):
     read = allowed | (torch.rand(batch, length, length) < 0.04)
     x = torch.randn(batch, length, 3)
     report = check_leaks(lambda x: read.float() @ x, x, ks.Mask.from_dense(allowed[:, None]))
-    leaks = read & ~allowed & ~torch.eye(length, dtype=torch.bool) & allowed.any(2, keepdim=True)
+    own_padding = torch.eye(length, dtype=torch.bool) & ~allowed.any(1, keepdim=True)
+    leaks = read & ~allowed & ~own_padding & allowed.any(2, keepdim=True)
     assert report.leaks == [tuple(cell) for cell in leaks.nonzero().tolist()]
     assert report.across == []
     assert report.ok == (not leaks.any())
@@ -98,7 +99,7 @@ def test_nan_in_padding_is_no_obstacle():
     assert check_leaks(lambda x: ks.attention(*[x[:, None]] * 3, mask)[:, 0], x, mask).ok
 
 
-def test_a_model_that_gives_no_second_opinion_is_judged_as_it_is():
+def test_a_model_that_fails_in_the_replay_is_judged_as_it_is():
     def fn(x):
         if torch.is_inference_mode_enabled():
             raise TypeError("no inference")
@@ -133,22 +134,64 @@ def test_a_sound_model_takes_the_passes_that_it_reports():
 
 def test_the_search_stops_at_many_witnesses(monkeypatch):
     for module in search, check:
-        monkeypatch.setattr(module, "MOST_LEAKS", 5)
+        monkeypatch.setattr(module, "MAX_LEAKS", 5)
     report = check_leaks(lambda x: x + x.sum(1, keepdim=True), X, CAUSAL)
     assert len(report.leaks) == 6
     assert report.notes == ["The search stopped at 6 cases."]
 
 
-def test_a_vacuous_pass_says_so():
-    assert "all zeros" in str(check_leaks(torch.zeros_like, X, CAUSAL))
+def test_only_a_slot_that_no_row_sees_may_read_itself():
+    strictly_causal = ks.causal(6, offset=-1)
+    for depth in 1, 3:
+        report = check_leaks(lambda x: x, X[:1], strictly_causal, depth=depth)
+        assert report.leaks == [(0, i, i) for i in range(1, 5)]
+        assert report.patterns == ["their own position"]
+    assert check_leaks(lambda x: x.roll(1, 1), X, strictly_causal).ok
+    assert check_leaks(lambda x: x, X, ks.valid_lengths([2, 4], 6)).ok
+    all_but_itself = ~ks.window(6, left=0, right=0)
+    assert len(check_leaks(lambda x: x, X, all_but_itself).leaks) == 12
+    assert check_leaks(lambda x: x, X, all_but_itself, depth=2).ok
+
+
+def zero_head():
+    head = nn.Linear(4, 4)
+    nn.init.zeros_(head.weight)
+    return lambda x: head(peek(x))
+
+
+@pytest.mark.parametrize("run", [check_leaks, assert_no_leaks])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        zero_head(),
+        torch.ones_like,
+        lambda x: torch.randn_like(x),
+        lambda x: x * (torch.arange(6) >= 4)[:, None],  # only padding moves
+    ],
+)
+def test_outputs_that_never_move_are_refused(run, fn):
+    with pytest.raises(ValueError, match="nothing could be checked"):
+        run(fn, X, CAUSAL & ks.valid_lengths([4], 6, rows=True))
+
+
+def test_a_model_that_ignores_only_its_padding_is_not_refused():
+    keep = torch.arange(6) < 4
+    mask = ks.padding(keep, rows=True)
+    assert_no_leaks(lambda x: x * keep[:, None], X[:1], mask)
+    assert_no_leaks(lambda ids: ids * keep, [[1, 2, 3, 4, 5, 6]], mask)
+
+
+def test_a_mask_that_hides_nothing_is_noted_and_fails_a_test():
     assert "hides nothing" in str(check_leaks(peek, X[:1], ks.full(6)))
+    with pytest.raises(ValueError, match="nothing could be checked"):
+        assert_no_leaks(peek, X[:1], ks.window(6, left=2, right=2), depth=3)
 
 
 def test_only_a_long_check_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "PATIENCE", 1e9)
+    monkeypatch.setattr(probe, "PROGRESS_DELAY", 1e9)
     check_leaks(peek, X, CAUSAL)
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(probe, "PROGRESS_DELAY", 0)
     check_leaks(peek, X, CAUSAL)
     assert "Checking for leaks" in capsys.readouterr().err
 

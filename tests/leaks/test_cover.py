@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import keyspan as ks
+from keyspan.leaks.allowed import allowed_by
 from keyspan.leaks.cover import Cover
-from keyspan.leaks.influence import influence_of
 
 
 def random_cells(seed):
@@ -17,24 +17,27 @@ def random_cells(seed):
 
 
 def reach(cells, depth):
-    step = (cells.any(1) | np.eye(cells.shape[-1], dtype=bool)).astype(float)
-    return np.linalg.matrix_power(step, depth) > 0
+    step = cells.any(1).astype(float)
+    paths = sum(np.linalg.matrix_power(step, n + 1) for n in range(depth)) > 0
+    return paths | (np.eye(cells.shape[-1], dtype=bool) & ~cells.any((1, 2))[:, None])
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_passes_meet_every_hidden_cell_and_no_allowed_one(seed):
     cells, depth = random_cells(seed), seed % 4 + 1
-    influence, allowed = influence_of(ks.Mask.from_dense(cells), depth), reach(cells, depth)
-    assert np.array_equal(influence.allowed.to_dense()[:, 0], allowed)
+    found, allowed = allowed_by(ks.Mask.from_dense(cells), depth), reach(cells, depth)
+    assert np.array_equal(found.mask.to_dense()[:, 0], allowed)
     met = np.zeros_like(allowed)
-    for keys, rows in Cover(influence, len(cells)).within():
+    cover = Cover(found, len(cells))
+    for keys, rows in map(cover.within, range(cover.within_count)):
         met |= rows[:, :, None] & keys[:, None, :]
     assert np.array_equal(met, ~allowed & cells.any((1, 3))[..., None])
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3, 8, 37])
 def test_each_sequence_meets_each_other_one(batch):
-    steps = list(Cover(influence_of(ks.full(2), 1), batch).across())
+    cover = Cover(allowed_by(ks.full(2), 1), batch)
+    steps = list(map(cover.across, range(cover.across_count)))
     met = np.zeros((batch, batch), bool)
     for keys, rows in steps:
         met |= rows[:, :1] & keys.T
@@ -57,8 +60,8 @@ DOCUMENTS = ks.documents(torch.arange(512) // 16)
     ],
 )
 def test_passes_are_few(mask, most):
-    assert len(list(Cover(influence_of(mask, 1), mask.shape[0]).within())) <= most
+    assert Cover(allowed_by(mask, 1), mask.shape[0]).within_count <= most
 
 
 def test_a_depth_past_the_fixed_point_ends():
-    assert influence_of(ks.window(50, left=1, right=0), 10**12).allowed.equal(ks.causal(50))
+    assert allowed_by(ks.window(50, left=1, right=0), 10**12).mask.equal(ks.causal(50))

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.leaks.influence import influence_of
-from keyspan.leaks.probe import Probe
-from keyspan.leaks.progress import Progress
-from keyspan.leaks.report import MOST_LEAKS, LeakReport
-from keyspan.leaks.search import Search
+from keyspan.leaks.allowed import allowed_by
+from keyspan.leaks.probe import LeakProbe, Progress
+from keyspan.leaks.report import LeakReport
+from keyspan.leaks.search import MAX_LEAKS, Search
 from keyspan.mask.arguments import as_tensor, integer
 from keyspan.mask.core import Mask, fits
 
-MAX_LENGTH = 2**15
+_MAX_CHECKED_LENGTH = 2**15
+_HIDES_NOTHING = "The mask hides nothing, so nothing was changed."
 
 
 def check_leaks(
@@ -27,11 +27,10 @@ def check_leaks(
     generators are left as they were. A pass is evidence for these inputs, and no proof.
 
     Args:
-        fn: Any module or callable from `(batch, length, ...)` to `(batch, length, ...)`. It must
-            not derive its own mask from the values of its input.
+        fn: Any module or callable from `(batch, length, ...)` to `(batch, length, ...)`.
         inputs: Token ids, of which at least two differ, or floats.
-        mask: What each position may see. It may also see itself. A row that sees nothing is not
-            checked.
+        mask: What each position may see. A slot that no row sees may also read itself. A row that
+            sees nothing is not checked.
         depth: How many times the mask applies: a window widens with each layer.
 
     >>> import keyspan as ks
@@ -43,27 +42,35 @@ def check_leaks(
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}. Pass a module or a function.")
-    inputs, depth = _read_inputs(inputs), integer("depth", depth, 1)
-    influence = influence_of(_read_mask(mask, inputs), depth)
-    if not influence.checked.any():
+    inputs = _read_inputs(inputs)
+    depth = integer("depth", depth, 1)
+    allowed = allowed_by(_read_square_mask(mask, inputs), depth)
+    if not allowed.checked.any():
         raise ValueError(
             "mask hides every key from every row, so no output would be checked. "
             "Pass a mask in which True means may attend."
         )
     with contextlib.closing(Progress()) as progress:
-        probe = Probe(fn, inputs, influence.checked, progress.tick)
-        search = Search(probe, influence, progress.expect)
+        probe = LeakProbe(fn, inputs, allowed.checked, progress)
+        search = Search(probe, allowed)
         search.run()
-    strengths: dict[Any, float] = search.leaks | search.across
-    notes = _notes(probe, search, progress.passes)
-    leaks, across = sorted(search.leaks), sorted(search.across)
-    return LeakReport(leaks, across, strengths, progress.passes, notes, influence, len(inputs))
+    return LeakReport(
+        leaks=sorted(search.leaks),
+        across=sorted(search.across),
+        strengths=dict([*search.leaks.items(), *search.across.items()]),
+        passes=progress.passes,
+        notes=_notes(probe, search),
+        _allowed=allowed,
+        _batch=len(inputs),
+    )
 
 
 def assert_no_leaks(
     fn: Callable[[Tensor], Any], inputs: Any, mask: Mask | Tensor, *, depth: int = 1
 ) -> None:
-    """`check_leaks` for a test: it raises an `AssertionError` that holds the report.
+    """Run `check_leaks` in a test, and on a leak raise an `AssertionError` with the report.
+
+    A mask that hides nothing is a `ValueError` here, since such a test could never fail.
 
     >>> import keyspan as ks
     >>> assert_no_leaks(lambda x: x.cumsum(1), torch.ones(2, 3), ks.causal(3))
@@ -72,20 +79,32 @@ def assert_no_leaks(
     report = check_leaks(fn, inputs, mask, depth=depth)
     if not report.ok:
         raise AssertionError(str(report))
+    if _HIDES_NOTHING in report.notes:
+        raise ValueError(
+            f"mask hides nothing at depth {depth}, so nothing could be checked. "
+            "Pass an input with padding, one that is longer, or more than one sequence."
+        )
 
 
-def _notes(probe: Probe, search: Search, passes: int) -> list[str]:
+def _notes(probe: LeakProbe, search: Search) -> list[str]:
+    if search.hides_nothing:
+        return [_HIDES_NOTHING]
+    if not search.found:
+        return []
     notes = []
-    if passes == 1:
-        notes.append("The mask hides nothing, so nothing was changed.")
-    elif not probe.responds:
-        notes.append("No output moved with any input. Is the last layer still all zeros?")
-    if len(search.leaks) >= MOST_LEAKS:
+    if search.filled:
+        notes.append(
+            f"Weights that are still zero, such as {search.filled[0]}, were given random values. "
+            "The leak may open only once they are trained."
+        )
+    if probe.sandbox.seed is not None:
+        notes.append("The leak shows under some random seeds only, as with stochastic depth.")
+    if len(search.leaks) >= MAX_LEAKS:
         notes.append(f"The search stopped at {len(search.leaks)} cases.")
     if search.leaks and search.across:
         notes.append("Sequences read each other, so keys were traced in the first leaky one only.")
-    if probe.unsteady and (search.leaks or search.across):
-        notes.append(f"Rounding is not ruled out, as the float64 run failed: {probe.unsteady}")
+    if probe.replay_error:
+        notes.append(f"Rounding is not ruled out, as the float64 run failed: {probe.replay_error}")
     return notes
 
 
@@ -99,14 +118,14 @@ def _read_inputs(value: Any) -> Tensor:
         raise ValueError(
             f"inputs has shape {tuple(inputs.shape)}. Pass (batch, length, ...), with no axis of 0."
         )
-    if inputs.shape[1] > MAX_LENGTH:
+    if inputs.shape[1] > _MAX_CHECKED_LENGTH:
         raise ValueError(
             f"inputs has length {inputs.shape[1]}: the limit is 2**15. Check a shorter input."
         )
     return inputs
 
 
-def _read_mask(mask: Any, inputs: Tensor) -> Mask:
+def _read_square_mask(mask: Any, inputs: Tensor) -> Mask:
     if not isinstance(mask, Mask):
         if mask is None or (cells := as_tensor("mask", mask)).dtype != torch.bool:
             raise TypeError(

@@ -5,22 +5,14 @@ passes are NP-hard to find. This takes `length - 1` for a causal mask, which is 
 times the width for a window, and twice the logarithm of their number for documents.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from keyspan.leaks import bitsets
-from keyspan.leaks.influence import Influence, sets_by_sequence
+from keyspan.leaks.allowed import Allowed, RangeUnions, bitset_to_bools, row_bitsets
 from keyspan.mask.spans import Array
-
-
-class _Group(NamedTuple):
-    """Rows, the keys that any of them sees, and the keys that they must yet be tried against."""
-
-    rows: int
-    seen: int
-    due: int = 0
 
 
 class Pass(NamedTuple):
@@ -30,63 +22,80 @@ class Pass(NamedTuple):
     rows: Array
 
 
+class _RowGroup(NamedTuple):
+    """Rows that one pass watches together. Each field is a bitset."""
+
+    rows: int
+    seen: int  # the keys that any of the rows sees; the pass changes all others
+    untried: int = 0  # the hidden keys that no other pass tries against these rows
+
+
+_IDLE = _RowGroup(rows=0, seen=-1)  # watches no row and changes no key
+
+
 class Cover:
-    """The passes that try each sequence against its own hidden keys, then against the others."""
+    """The passes that try each sequence against its own hidden keys, and against the others."""
 
-    def __init__(self, influence: Influence, batch: int) -> None:
-        self._checked, self._batch = influence.checked, batch
-        self._length = length = influence.checked.shape[1]
-        self._within = [
-            groups([bits * bool(live) for bits, live in zip(sets, checked, strict=True)], length)
-            for sets, checked in zip(
-                sets_by_sequence(influence.allowed), self._checked, strict=True
-            )
-        ]
-        self._across = groups([1 << b for b in range(batch)], batch)
+    def __init__(self, allowed: Allowed, batch: int) -> None:
+        self._checked, self._batch = allowed.checked, batch
+        self._length = allowed.checked.shape[1]
+        self._groups_by_sequence = []
+        for b, checked in enumerate(allowed.checked):
+            seen = row_bitsets(allowed.mask[b])
+            watched = {row: seen[row] for row in np.flatnonzero(checked).tolist()}
+            self._groups_by_sequence.append(_row_groups(watched, self._length))
+        # Between sequences the problem is the same, with each sequence a row that sees itself.
+        self._sequence_groups = _row_groups({b: 1 << b for b in range(batch)}, batch)
+        self.within_count = max(map(len, self._groups_by_sequence))
+        self.across_count = len(self._sequence_groups)
 
-    def __len__(self) -> int:
-        return max(map(len, self._within)) + len(self._across)
+    def within(self, index: int) -> Pass:
+        """Return one of the `within_count` passes that change hidden keys in every sequence."""
+        groups = [own[index] if index < len(own) else _IDLE for own in self._groups_by_sequence]
+        keys = [bitset_to_bools(~group.seen, self._length) for group in groups]
+        rows = [bitset_to_bools(group.rows, self._length) for group in groups]
+        return Pass(np.stack(keys), np.stack(rows))
 
-    def within(self) -> Iterator[Pass]:
-        idle = _Group(rows=0, seen=-1)
-        for step in range(max(map(len, self._within))):
-            now = [own[step] if step < len(own) else idle for own in self._within]
-            keys = np.stack([bitsets.members(~group.seen, self._length) for group in now])
-            yield Pass(keys, np.stack([bitsets.members(group.rows, self._length) for group in now]))
-
-    def across(self) -> Iterator[Pass]:
-        for group in self._across:
-            watched = bitsets.members(group.rows, self._batch)[:, None]
-            yield Pass(~watched, watched & self._checked)
+    def across(self, index: int) -> Pass:
+        """Return one of the `across_count` passes that change some sequences and watch the rest."""
+        watched = bitset_to_bools(self._sequence_groups[index].rows, self._batch)[:, None]
+        return Pass(keys=~watched, rows=watched & self._checked)
 
 
-def groups(sets: list[int], length: int) -> list[_Group]:
-    """Groups in which each row meets each key that it does not see. An empty row is left out."""
-    alike: dict[int, int] = {}
-    for row, seen in enumerate(sets):
-        if seen:
-            alike[seen] = alike.get(seen, 0) | 1 << row
-    merged: list[_Group] = []
-    for group in _halves([_Group(rows, seen) for seen, rows in alike.items()], length):
-        for place, other in enumerate(merged):
-            if not (group.due & other.seen or group.seen & other.due):
-                merged[place] = _Group(*(a | b for a, b in zip(group, other, strict=True)))
+def _row_groups(seen_by_row: dict[int, int], length: int) -> list[_RowGroup]:
+    """Group the rows so that each is watched, in some group, while each key it lacks changes."""
+    rows_by_seen: dict[int, int] = defaultdict(int)
+    for row, seen in seen_by_row.items():
+        rows_by_seen[seen] |= 1 << row
+    equal_rows = [_RowGroup(rows, seen) for seen, rows in rows_by_seen.items()]
+
+    merged: list[_RowGroup] = []
+    for group in _halves(equal_rows, length):
+        for index, other in enumerate(merged):
+            # Two groups can share a pass if neither sees a key that the other must try.
+            if not (group.untried & other.seen or group.seen & other.untried):
+                merged[index] = _RowGroup(
+                    rows=group.rows | other.rows,
+                    seen=group.seen | other.seen,
+                    untried=group.untried | other.untried,
+                )
                 break
         else:
             merged.append(group)
     return merged
 
 
-def _halves(leaves: list[_Group], length: int) -> Iterator[_Group]:
-    """Halve the rows again and again: each half is due the keys that only the other half sees."""
-    rows = bitsets.union_tree([leaf.rows for leaf in leaves])
-    seen = bitsets.union_tree([leaf.seen for leaf in leaves])
-    parts = [(0, len(leaves), (1 << length) - 1)] if leaves else []
-    while parts:
-        start, end, outer = parts.pop(0)
-        inner = bitsets.union(seen, start, end)
-        if inner != outer:
-            yield _Group(bitsets.union(rows, start, end), inner, outer & ~inner)
+def _halves(groups: list[_RowGroup], length: int) -> Iterator[_RowGroup]:
+    """Halve the list again and again. Each half must try the keys that only the other half sees."""
+    rows = RangeUnions([group.rows for group in groups])
+    seen = RangeUnions([group.seen for group in groups])
+    every_key = (1 << length) - 1
+    queue = deque([(0, len(groups), every_key)] if groups else [])
+    while queue:
+        start, end, parent_seen = queue.popleft()
+        own_seen = seen.union(start, end)
+        if own_seen != parent_seen:
+            yield _RowGroup(rows.union(start, end), own_seen, untried=parent_seen & ~own_seen)
         if end - start > 1:
             middle = (start + end) // 2
-            parts += [(start, middle, inner), (middle, end, inner)]
+            queue.extend([(start, middle, own_seen), (middle, end, own_seen)])

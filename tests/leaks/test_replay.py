@@ -4,7 +4,7 @@ import transformers
 from torch.nn import functional as F
 
 import keyspan as ks
-from keyspan.leaks.steady import Steady
+from keyspan.leaks.replay import Float64Replay
 
 X = torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
 
@@ -31,7 +31,7 @@ def grouped(x):
     ],
 )
 def test_results_are_those_of_float64(fn, expected):
-    out = Steady(drop=False).run(fn, X.clone())
+    out = Float64Replay(drop_odd_columns=False).run(fn, X.clone())
     torch.testing.assert_close(out.flatten(), expected.flatten(), rtol=0, atol=1e-12)
 
 
@@ -42,18 +42,18 @@ def test_a_model_sees_its_own_dtypes_and_its_own_writes():
         y.numpy()[0] = 5
         return y + 0
 
-    assert (Steady(drop=False).run(fn, X)[0] == 5).all()
+    assert (Float64Replay(drop_odd_columns=False).run(fn, X)[0] == 5).all()
 
 
-def test_unset_memory_gets_no_shadow():
+def test_unset_memory_gets_no_float64_copy():
     def fn(x):
         for _ in range(8):
-            _ = x + 2**-12  # frees shadows whose values round to those of x
+            _ = x + 2**-12  # frees copies whose values round to those of x
         out = torch.empty_like(x)
         out.view(torch.int16).copy_(x.view(torch.int16))
         return out
 
-    assert torch.equal(Steady(drop=False).run(fn, X), X.double())
+    assert torch.equal(Float64Replay(drop_odd_columns=False).run(fn, X), X.double())
 
 
 def test_positions_that_collide_in_bfloat16_are_a_leak():
