@@ -1,6 +1,7 @@
 """Seeds for every test, and the examples in Markdown pages as tests."""
 
 import contextlib
+import functools
 import os
 import re
 
@@ -15,6 +16,25 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Triton reads this when it is first imported, which other libraries do during collection.
     os.environ["TRITON_INTERPRET"] = str(int(config.getoption("--device") == "cpu"))
+    config.addinivalue_line("markers", "downloads: fetches a model from the Hugging Face Hub")
+
+
+@functools.cache
+def _why_no_hub():
+    """Return why the Hugging Face Hub cannot be reached, or `None` if it can."""
+    try:
+        import huggingface_hub
+
+        url = huggingface_hub.hf_hub_url("HuggingFaceTB/SmolLM2-135M", "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=5)
+    except Exception as error:  # each version of the library raises its HTTP client's own errors
+        return f"this test downloads a model, and the Hub cannot be reached: {error!r:.200}"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("downloads") and (reason := _why_no_hub()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture
@@ -46,4 +66,7 @@ class Page(pytest.File):
                     exec(compile(block, f"{self.path.name}, example {number}", "exec"), names)
 
         if blocks:
-            yield pytest.Function.from_parent(self, name="examples", callobj=examples)
+            test = pytest.Function.from_parent(self, name="examples", callobj=examples)
+            if any(re.search(r"from_pretrained\(|SentenceTransformer\(", code) for code in blocks):
+                test.add_marker("downloads")
+            yield test

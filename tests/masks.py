@@ -19,7 +19,7 @@ def assert_is(mask, cells):
     assert torch.equal(mask.key_counts(), cells.sum(2))
     assert mask.density == int(cells.sum()) / max(cells.numel(), 1)
     assert mask.equal(Mask.from_dense(cells))
-    assert spans.equal(spans.parse(spans_of(mask).packed), spans_of(mask))
+    assert spans.equal(spans.parse(spans_of(mask).encoded), spans_of(mask))
 
 
 def by_rule(rule, batch, q_len, kv_len, offset=None):

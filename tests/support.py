@@ -10,17 +10,20 @@ from pathlib import Path
 import torch
 
 import keyspan as ks
+from tests import oracle
 
 ROOT = Path(__file__).parent.parent
 
 
 def run_python(code, memory_gb=8, cpu_seconds=120, env=None):
     """Run `code` in a new process, under caps on its data and its time. Return what it prints."""
-    caps = (
-        "import resource\n"
-        f"resource.setrlimit(resource.RLIMIT_DATA, ({int(memory_gb * 2**30)},) * 2)\n"
-        f"resource.setrlimit(resource.RLIMIT_CPU, ({cpu_seconds},) * 2)\n"
-    )
+    caps = ""
+    if sys.platform == "linux":  # Windows has no such caps, and macOS refuses the one on data
+        caps = (
+            "import resource\n"
+            f"resource.setrlimit(resource.RLIMIT_DATA, ({int(memory_gb * 2**30)},) * 2)\n"
+            f"resource.setrlimit(resource.RLIMIT_CPU, ({cpu_seconds},) * 2)\n"
+        )
     paths = {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
     done = subprocess.run(
         [sys.executable, "-c", caps + textwrap.dedent(code)],
@@ -61,10 +64,14 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, tor
 
 
 def assert_matches_reference(attend, tensors, **options):
-    """Compare with the float64 reference, relative to the largest number in each result."""
+    """Compare with the float64 oracle, relative to the largest number in each result."""
     got = results(attend, tensors, **options)
     exact = {name: x.double() for name, x in tensors.items()}
-    want = results(attend, exact, **options | {"backend": "reference"})
+    # These options say where a call runs, not what it computes.
+    options = {name: x for name, x in options.items() if name not in ("backend", "group")}
+    if isinstance(options.get("mask"), ks.Mask):
+        options["mask"] = options["mask"].to_dense()
+    want = results(oracle.attention, exact, seed_device=getattr(attend, "device", "cpu"), **options)
     for name, value in want.items():
         assert name == "lse" or got[name].dtype == tensors.get(name, tensors["q"]).dtype
         size = max(1.0, value.nan_to_num(0, 0, 0).abs().max().item()) if value.numel() else 1.0

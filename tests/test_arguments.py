@@ -136,7 +136,7 @@ VALUE_ERRORS = {
     "starts holds -1": lambda: Mask.from_spans([[[[-1]]]], [[[[2]]]], 4),
     r"starts holds 0\.5": lambda: Mask.from_spans([[[[0.5]]]], [[[[2]]]], 4),
     r"starts is \(1,\)": lambda: Mask.from_spans([0], [2], 4),
-    r"allowed is \(1, 2, 2\).*\[:, None\]": lambda: Mask.from_dense(CELLS[None]),
+    r"allowed is \(1, 2, 2\).*\n.*\[:, None\]": lambda: Mask.from_dense(CELLS[None]),
     r"blocked is \(2,\)": lambda: Mask.from_blocked(CELLS[0]),
     "do not fit in &": lambda: ks.causal(3) & ks.causal(1, 3),
     r"do not fit in \|": lambda: PAIR | ks.valid_lengths([1, 2, 3], 3),

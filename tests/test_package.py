@@ -16,10 +16,11 @@ LAYERS = [
     "hf distributed leaks nn",
     "plot",
     "functional",
-    "ops",
     "backends",
+    "score",
     "convert",
     "mask",
+    "torch_internals",
 ]
 
 

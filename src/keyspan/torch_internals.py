@@ -164,7 +164,7 @@ def assume_constant_result(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def data_dependent_size(least: int) -> int:
+def dynamic_size(least: int = 0) -> int:
     """Return a size that depends on values, for the result of an operator's fake implementation.
 
     `ctx.new_dynamic_size` would break the graph unless `fullgraph=True`. Where shapes are not

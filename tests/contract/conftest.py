@@ -1,4 +1,4 @@
-"""The contract suite runs once for each back end. `--device cuda` runs it on a GPU."""
+"""The contract suite runs once for each back end. `--device cuda` or `mps` runs it on a GPU."""
 
 import pytest
 import torch
@@ -18,6 +18,7 @@ DTYPES = {
         "reference": [torch.float32],
     },
     "cuda": {"portable": EVERY_DTYPE, "triton": SUMMED_IN_FLOAT32, "reference": [torch.float32]},
+    "mps": {"portable": SUMMED_IN_FLOAT32},
 }
 
 # The interpreter computes with NumPy, which warns of the NaN and Inf that these tests put in.
@@ -52,4 +53,5 @@ def attend(backend, device):
         result = ks.attention(*(move(x, device) for x in arguments), **options)
         return tuple(x.cpu() for x in result) if isinstance(result, tuple) else result.cpu()
 
+    call.device = device
     return call

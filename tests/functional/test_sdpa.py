@@ -93,6 +93,35 @@ def test_nested_tensors(layout):
         torch.testing.assert_close(part, sdpa(row, row, row, is_causal=True) + row)
 
 
+def narrowed(padded, starts, lengths):
+    bounds = torch.tensor(starts), torch.tensor(lengths)
+    return torch.nested.narrow(padded, 1, *bounds, layout=torch.jagged).transpose(1, 2)
+
+
+def test_nested_views_of_a_padded_buffer():
+    padded = torch.randn(3, 9, 2, 8, requires_grad=True)
+    starts, lengths = [2, 0, 5], [3, 9, 1]
+    x = narrowed(padded, starts, lengths)
+    got = (ours(x, x, x, is_causal=True) + x).unbind()
+    rows = [padded[b, starts[b] :][: lengths[b]].transpose(0, 1) for b in range(3)]
+    want = [sdpa(row, row, row, is_causal=True) + row for row in rows]
+    torch.testing.assert_close(got, want)
+    losses = (sum(part.square().sum() for part in parts) for parts in (got, want))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, padded) for loss in losses))
+
+
+def test_nested_inputs_that_could_be_misread_are_refused():
+    x = narrowed(torch.randn(2, 4, 2, 8), [0, 0], [3, 3])
+    with pytest.raises(ValueError, match="transpose"):
+        ours(*[x.transpose(1, 2)] * 3)
+    with pytest.raises(ValueError, match="all nested"):
+        ours(torch.randn(2, 2, 3, 8), x, x)
+    bounds = torch.tensor([0, 1, 6]), torch.tensor([3, 3])
+    overlapping = torch.nested.nested_tensor_from_jagged(torch.randn(6, 2, 8), *bounds)
+    with pytest.raises(ValueError, match="overlap"):
+        ours(overlapping.transpose(1, 2), x, x)
+
+
 def test_compiles_whole_for_any_length():
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
     for q_len in (9, 30):

@@ -155,3 +155,11 @@ def test_flags_are_filled_too():
 def test_a_fill_that_the_scores_cannot_hold_is_refused(dtype, value, error):
     with pytest.raises(error, match=r"^value "):
         ks.masked_fill(torch.ones(1, 2, dtype=dtype), value=value, lengths=[1])
+
+
+@pytest.mark.parametrize("lengths", [torch.tensor([2, 3]), torch.tensor([2.0, 3.0]), [2, 3], 2])
+def test_valid_lengths_in_place_of_the_mask_are_pointed_to_their_keyword(lengths):
+    with pytest.raises(TypeError, match="lengths="):
+        ks.masked_softmax(torch.zeros(2, 2, 4), lengths)
+    with pytest.raises(TypeError, match="lengths="):
+        ks.masked_fill(torch.zeros(2, 2, 4), lengths, value=0)

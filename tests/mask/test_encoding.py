@@ -185,7 +185,7 @@ def test_inductor():
 
 def test_a_dropped_mask_frees_its_spans_and_runs_no_python_that_could_swallow_ctrl_c():
     mask, events = ks.causal(9), []
-    spans = weakref.ref(decode(mask._packed.detach()))
+    spans = weakref.ref(decode(mask._encoded.detach()))
     assert spans() is spans_of(mask)
     sys.setprofile(lambda frame, event, _: events.append(event))
     del mask

@@ -1,1 +1,1 @@
-"""The public operations. They check their arguments and choose a back end."""
+"""The public operations: they check arguments, choose a back end and register with PyTorch."""

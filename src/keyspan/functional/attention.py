@@ -1,21 +1,24 @@
 """Attention, its weights, and the merging of its results."""
 
+import contextlib
 import math
 from collections.abc import Sequence
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from keyspan.backends import reference
-from keyspan.backends.contract import Problem, sum_dtype
+from keyspan.backends.contract import Problem, Result, sum_dtype
 from keyspan.functional import checks
+from keyspan.functional.attention_op import attention_forward
 from keyspan.functional.choice import choose_backend
 from keyspan.functional.softmax import masked_softmax
-from keyspan.mask.core import Mask
+from keyspan.mask.core import Mask, operand_of
 from keyspan.mask.limits import check_cells
-from keyspan.ops import attention as operator
-from keyspan.ops.common import without_autocast
+from keyspan.mask.spans import Shape
+
+_USE_BIAS = "For numbers to add to the scores, use bias=."
 
 
 @overload
@@ -68,26 +71,58 @@ def attention(
     tensor([1.0000, 1.5000, 3.0000])
     """
     q, k, v, shape = checks.read_qkv(q, k, v)
-    tensors = q, k, v, checks.read_mask(mask, shape, 4, q), checks.read_bias(bias, q, shape)
-    sinks, dropout = checks.read_sinks(sinks, q), checks.read_dropout(dropout)
-    numbers = checks.read_scale(scale, q), checks.read_softcap(softcap), dropout
+    mask = checks.read_mask(mask, shape, like=q, advice=_USE_BIAS)
     backend = choose_backend(backend, q, v)
     if backend == "reference":
         check_cells("The reference back end's scores", shape)
-    seed = torch.randint(2**62, (), device=q.device) if dropout else None
+        mask = checks.dense(mask, q)
+    problem = _read_problem(q, k, v, shape, mask, scale, bias, softcap, sinks, dropout)
     if backend == "reference":
-        visible = checks.dense(mask, q)
-        out, lse = reference.attention(Problem(q, k, v, visible, tensors[4], sinks, seed, *numbers))
+        out, lse = reference.attention(problem)
         return (out.to(q.dtype), lse.to(sum_dtype(q.dtype))) if return_lse else out.to(q.dtype)
-    out, peak, total = operator.attention(*tensors, sinks, seed, *numbers, backend)
-    if out.dtype != q.dtype:
-        out = out.to(q.dtype)
-    if not return_lse:
-        return out
-    lse = _log(total) + peak
-    if sinks is not None:
-        lse = _shares(torch.stack([lse, sinks[:, None].expand_as(lse)], -1))[1]
-    return out, lse
+    result = attention_forward(problem, backend)
+    out = result.out if result.out.dtype == q.dtype else result.out.to(q.dtype)
+    return (out, _lse(result, problem.sinks)) if return_lse else out
+
+
+def _read_problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    shape: Shape,
+    mask: Mask | Tensor | None,
+    scale: Any,
+    bias: Any,
+    softcap: Any,
+    sinks: Any,
+    dropout: Any = 0.0,
+) -> Problem:
+    """Check the options of a call whose `q`, `k`, `v` and `mask` have been read."""
+    dropout = checks.read_dropout(dropout)
+    return Problem(
+        q=q,
+        k=k,
+        v=v,
+        mask=operand_of(mask),
+        bias=checks.read_bias(bias, q, shape),
+        sinks=checks.read_sinks(sinks, q),
+        scale=checks.read_scale(scale, q),
+        softcap=checks.read_softcap(softcap),
+        dropout=dropout,
+        # The seed is drawn last, so that a refused call leaves the generator alone.
+        seed=torch.randint(2**62, (), device=q.device) if dropout else None,
+    )
+
+
+def _lse(result: Result, sinks: Tensor | None) -> Tensor:
+    """Return the log of each row's denominator. An empty row's has a gradient of 0, not NaN."""
+    empty = result.row_sum == 0
+    log_sum = torch.where(empty, -math.inf, torch.where(empty, 1, result.row_sum).log())
+    lse = log_sum + result.row_max
+    if sinks is None:
+        return lse
+    _, lse = _softmax_and_lse(torch.stack([lse, sinks[:, None].expand_as(lse)], -1))
+    return lse
 
 
 def attention_weights(
@@ -109,16 +144,21 @@ def attention_weights(
     """
     q, k, _, shape = checks.read_qkv(q, k, k)
     check_cells("attention_weights", shape)
-    checks.read_mask(mask, shape, like=q)
-    bias = checks.read_bias(bias, q, shape)
-    numbers = checks.read_scale(scale, q), checks.read_softcap(softcap), 0.0
-    sinks = checks.read_sinks(sinks, q)
-    problem = Problem(q, k, k, checks.dense(mask, q), bias, sinks, None, *numbers)
-    with without_autocast(q):
+    mask = checks.dense(checks.read_mask(mask, shape, like=q, advice=_USE_BIAS), q)
+    problem = _read_problem(q, k, k, shape, mask, scale, bias, softcap, sinks)
+    with _without_autocast(q.device):
         scores, visible = reference.scores(problem, sum_dtype(q.dtype))
-        if sinks is None:
+        if problem.sinks is None:
             return masked_softmax(scores, visible).to(q.dtype)
-        return reference.softmax(scores, visible, sinks)[0].to(q.dtype)
+        weights, _ = reference.softmax(scores, visible, problem.sinks)
+        return weights.to(q.dtype)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which products on `device` keep their type."""
+    if not torch.amp.is_autocast_available(device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def merge_attention(
@@ -149,22 +189,18 @@ def merge_attention(
                 f"outputs holds {tuple(out.shape)} beside {tuple(lse.shape)} in lses. Pass a list "
                 "of equal (batch, heads, q_len, dim) outputs, and one of (batch, heads, q_len)."
             )
-    logs = torch.stack(list(lses), -1).to(sum_dtype(outputs[0].dtype))
-    shares, lse = _shares(logs)
-    merged = logs.new_zeros(())
+    stacked = torch.stack(list(lses), -1).to(sum_dtype(outputs[0].dtype))
+    shares, lse = _softmax_and_lse(stacked)
+    merged = stacked.new_zeros(())
     for part, out in enumerate(outputs):
-        share, seen = shares[..., part, None], logs[..., part, None] != -math.inf
+        share = shares[..., part, None]
+        seen = stacked[..., part, None] != -math.inf
         # A row that has only a sink is zeros, and takes nothing from a gradient that is NaN.
         share = torch.where(out.any(-1, keepdim=True), share, share.detach())
         merged = merged + torch.where(seen, share * torch.where(seen, out, 0), 0)
     return merged.to(outputs[0].dtype), lse
 
 
-def _log(total: Tensor) -> Tensor:
-    """The logarithm, with a gradient of 0 at 0."""
-    return torch.where(total == 0, -math.inf, torch.where(total == 0, 1, total).log())
-
-
-def _shares(logs: Tensor) -> tuple[Tensor, Tensor]:
-    """The softmax and log-sum-exp of the last axis, in which `-inf` takes no part."""
-    return reference.softmax(logs, logs != -math.inf)
+def _softmax_and_lse(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the softmax and the log-sum-exp of the last axis, in which `-inf` takes no part."""
+    return reference.softmax(logits, logits != -math.inf)

@@ -1,10 +1,22 @@
 """Which back end runs a call."""
 
+import functools
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from keyspan import torch_internals
+
 BACKENDS = ("cpu", "triton", "portable", "reference")
 TRITON_MAX_DIM = 256
+
+
+@functools.cache
+def backend_module(name: str) -> Any:
+    """Import a back end at its first use: Numba and Triton are slow to load."""
+    return importlib.import_module(f"keyspan.backends.{'cpu.calls' if name == 'cpu' else name}")
 
 
 def runs_on_cpu_kernels(x: Tensor) -> bool:
@@ -38,6 +50,7 @@ def _obstacle_to_triton(q: Tensor, v: Tensor) -> str | None:
     return _obstacle_here(q.device, q.dtype)
 
 
+@torch_internals.assume_constant_result
 def _obstacle_here(device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         import triton
@@ -51,7 +64,3 @@ def _obstacle_here(device: torch.device, dtype: torch.dtype) -> str | None:
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return f"needs compute capability 8.0 or more, but {device} has {capability}"
     return None
-
-
-# What torch.compiler.assume_constant_result sets, without the second that it takes to import.
-_obstacle_here.__dict__["_dynamo_marked_constant"] = True

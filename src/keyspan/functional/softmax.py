@@ -1,6 +1,7 @@
 """The textbook's steps, on a matrix of scores that the caller has computed."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 from keyspan.backends import reference
 from keyspan.backends.contract import sum_dtype
 from keyspan.functional import checks
-from keyspan.functional.choice import runs_on_cpu_kernels
+from keyspan.functional.choice import backend_module, runs_on_cpu_kernels
+from keyspan.functional.operator import Operator
 from keyspan.mask.arguments import Ints, as_tensor, integer
 from keyspan.mask.builders import valid_lengths
-from keyspan.mask.core import Mask
-from keyspan.ops import softmax as operator
+from keyspan.mask.core import Mask, operand_of
+from keyspan.mask.encoding import decode_operand
+
+_USE_LENGTHS = "For valid lengths, use lengths=."
 
 
 def masked_softmax(
@@ -32,11 +36,11 @@ def masked_softmax(
             [0.0000, 0.0000, 0.0000, 0.0000]])
     """
     checks.check_floats("scores", scores)
-    rows, visible = _read(scores, mask, lengths)
+    rows, visible = _read_scores(scores, mask, lengths)
     if runs_on_cpu_kernels(scores):
-        weights = operator.masked_softmax(rows, checks.read_mask(visible, rows.shape))
+        weights = _softmax(rows, operand_of(visible))
     else:
-        weights = reference.softmax(rows.to(sum_dtype(rows.dtype)), checks.dense(visible, rows))[0]
+        weights, _ = reference.softmax(rows.to(sum_dtype(rows.dtype)), checks.dense(visible, rows))
     return weights.to(scores.dtype).view(scores.shape)
 
 
@@ -57,37 +61,37 @@ def masked_fill(
     """
     if not isinstance(scores, Tensor):
         raise TypeError(f"scores is a {type(scores).__name__}. Pass a tensor.")
-    rows, visible = _read(scores, mask, lengths)
+    rows, visible = _read_scores(as_tensor("scores", scores), mask, lengths)
     fill = _read_value(value, scores.dtype)
     return torch.where(checks.dense(visible, rows), rows, fill).reshape(scores.shape)
 
 
 def _read_value(value: Any, dtype: torch.dtype) -> Tensor:
-    """One number of `dtype`. Floats are rounded, but integers must fit."""
+    """Return `value` as one number of `dtype`. Floats are rounded, but integers must fit."""
     if not isinstance(value, float | int):
-        value = as_tensor("value", value)
+        value = as_tensor("value", value).cpu()
         if value.ndim:
             raise ValueError(f"value has shape {tuple(value.shape)}. Pass one number.")
     if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         return torch.as_tensor(value, dtype=torch.float64, device="cpu").to(dtype)
-    value, room = integer("value", value, -math.inf), torch.iinfo(dtype)
-    if not room.min <= value <= room.max:
-        raise ValueError(f"value is {value} but scores is {dtype}. Pass {room.min}..{room.max}.")
+    value = integer("value", value, -math.inf)
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if not low <= value <= high:
+        raise ValueError(f"value is {value} but scores is {dtype}. Pass {low}..{high}.")
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def _read(
+def _read_scores(
     scores: Tensor, mask: Mask | Tensor | None, lengths: Ints | None
 ) -> tuple[Tensor, Mask | Tensor | None]:
-    """The scores with four axes, and one mask for them."""
+    """Return the scores with four axes, and `mask` and `lengths` as one mask for them."""
     if scores.ndim not in (2, 3, 4):
         raise ValueError(
             f"scores is {tuple(scores.shape)}. "
             "Pass (rows, keys), (batch, q, keys) or (batch, heads, q, keys)."
         )
     rows = checks.four_axes(scores)
-    cells = checks.read_mask(mask, rows.shape, scores.ndim, scores)
-    visible = mask if isinstance(mask, Mask) else cells
+    visible = checks.read_mask(mask, rows.shape, scores.ndim, scores, advice=_USE_LENGTHS)
     if lengths is None:
         return rows, visible
     batch, _, q_len, kv_len = rows.shape
@@ -102,3 +106,37 @@ def _read(
     if isinstance(visible, Tensor):
         return rows, visible & valid.to(visible.device).to_dense()
     return rows, valid if visible is None else valid & visible
+
+
+# The operator `keyspan::masked_softmax`, a fused kernel for 4-D CPU scores, and its gradient.
+
+
+def _empty_like(scores: Tensor, *_: Any) -> Tensor:
+    return scores.new_empty(scores.shape)
+
+
+def _run_kernel(rows: Tensor, mask: Tensor | None, d_weights: Tensor | None) -> Tensor:
+    """Turn scores into weights or, given `d_weights`, weights into the gradient of the scores."""
+    result = _empty_like(rows)
+    visible = decode_operand(mask, rows.shape)
+    if rows.numel():
+        backend_module("cpu.softmax").softmax(rows, visible, d_weights, result)
+    return result
+
+
+def _forward(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return _run_kernel(scores, mask, None)
+
+
+def _backward(weights: Tensor, mask: Tensor | None, d_weights: Tensor) -> Tensor:
+    return _run_kernel(weights, mask, d_weights)
+
+
+def _gradient(
+    _: None, mask: Tensor | None, weights: Tensor, d_weights: Tensor | None, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    return {} if d_weights is None else {"scores": _softmax_backward(weights, mask, d_weights)}
+
+
+_softmax = Operator("masked_softmax", _forward, _empty_like, _gradient, unsaved=["scores"])
+_softmax_backward = Operator("masked_softmax_backward", _backward, _empty_like)

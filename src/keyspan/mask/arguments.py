@@ -8,14 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyspan import torch_internals
 from keyspan.mask.encoding import untraced
-from keyspan.mask.limits import check_shape
+from keyspan.mask.limits import check_shape, check_storage
 from keyspan.mask.spans import Array, Shape
 
 Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
 
 CPU = torch.device("cpu")
 UNLIMITED = 2**61  # further than any offset reaches, and safe to add to one
+_MAKE_MASK = (
+    "Use ks.padding(keep) for a tokenizer's 0/1 mask, or Mask.from_dense for a bool matrix in "
+    "which True means may attend, such as `x == 1` for flags or `x == 0` for an additive mask."
+)
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 
@@ -50,8 +55,10 @@ def as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.is_nested or value.layout != torch.strided:
             raise TypeError(f"{name} is nested or sparse. Pass an ordinary tensor.")
+        if not torch_internals.is_traced():
+            check_storage(name, value)
         return value
-    if torch.compiler.is_compiling():
+    if torch_internals.is_compiling():
         return _traced_tensor(value)
     try:
         array = np.asarray(_plain(value))
@@ -66,6 +73,38 @@ def as_tensor(name: str, value: Any) -> Tensor:
     if 0 not in array.strides:
         return torch.from_numpy(array.astype(native))
     return torch.from_numpy(array[_once(array.strides)].astype(native)).expand(array.shape)
+
+
+def bool_mask(name: str, value: Any, ndims: Sequence[int] = (4,), advice: str = "") -> Tensor:
+    """Return `value` as a bool tensor whose number of axes is among `ndims`.
+
+    This is the one validator of a bool mask. `advice` is added to the error for a wrong type.
+    """
+    if not isinstance(value, Tensor | np.ndarray | list | tuple):
+        raise TypeError(f"{name} is a {type(value).__name__}. {_MAKE_MASK} {advice}".strip())
+    cells = as_tensor(name, value)
+    if cells.dtype != torch.bool:
+        raise TypeError(
+            f"{name} is {cells.dtype}: its numbers could be flags or a bias. "
+            f"{_MAKE_MASK} {advice}".strip()
+        )
+    if cells.ndim in ndims:
+        return cells
+    if cells.ndim == 3 and 4 in ndims:
+        fault = (
+            "its first axis could be the batch or the heads.\n"
+            f"Pass {name}[:, None] for one mask per sequence."
+        )
+    elif cells.ndim == 2:
+        fault = (
+            "its first axis could be the batch or the queries.\n"
+            f"Pass ks.padding({name}, q_len) for (batch, kv_len), or Mask.from_dense({name}) for "
+            "(q_len, kv_len). Where True means hidden, as in torch.nn, use "
+            f"ks.padding(~{name}) or Mask.from_blocked({name})."
+        )
+    else:
+        fault = f"it needs {' or '.join(map(str, ndims))} axes.\nAdd the missing ones with size 1."
+    raise ValueError(f"{name} is {tuple(cells.shape)}: {fault}")
 
 
 def distinct(values: Tensor) -> Tensor:
@@ -94,7 +133,8 @@ def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HI
     if values.is_meta:
         raise ValueError(f"{name} is on the meta device, so it has no values. Pass real ones.")
     fractional = values.dtype.is_floating_point
-    array = (values.double() if fractional else values).numpy(force=True)
+    # The cast comes after the copy to the host, since some devices have no float64.
+    array = (values.cpu().double() if fractional else values).numpy(force=True)
     if fractional and not (whole := np.isfinite(array) & (array == np.floor(array))).all():
         raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
     if array.size and (array.dtype.kind != "i" or (low, high) != (_LOWEST, _HIGHEST)):

@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils.data._utils.collate import default_collate_fn_map
 
+from keyspan import torch_internals
 from keyspan.mask import indexing, spans
 from keyspan.mask.arguments import (
     CPU,
     Ints,
     as_tensor,
+    bool_mask,
     device_of,
     integer,
     integers,
     on_host,
     sizes,
 )
-from keyspan.mask.encoding import decode, encode, read, untraced
+from keyspan.mask.encoding import decode, decode_copy, encode, refuse_jit_trace, untraced
 from keyspan.mask.limits import check_cells, check_shape, check_spans
 from keyspan.mask.pictures.text import text
-from keyspan.mask.spans import Shape
+from keyspan.mask.spans import Shape, fits
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -45,11 +45,11 @@ class Mask:
     """
 
     __module__ = "keyspan.mask"  # the path that saved masks name
-    __slots__ = ("__weakref__", "_device", "_packed", "_shape")
+    __slots__ = ("__weakref__", "_device", "_encoded", "_shape")
     __array_ufunc__ = None  # so that `array & mask` reaches `__rand__`
 
-    def __init__(self, packed: Tensor, shape: Shape, device: torch.device = CPU) -> None:
-        self._packed, self._shape, self._device = packed, shape, device
+    def __init__(self, encoded: Tensor, shape: Shape, device: torch.device = CPU) -> None:
+        self._encoded, self._shape, self._device = encoded, shape, device
 
     @classmethod
     def from_dense(cls, allowed: Any) -> "Mask":
@@ -105,6 +105,7 @@ class Mask:
         """
         from keyspan.mask import flex
 
+        refuse_jit_trace()
         batch = 1 if batch is None else integer("batch", batch)
         heads = 1 if heads is None else integer("heads", heads)
         shape, device = (batch, heads, *sizes(q_len, kv_len)), torch.device(device)
@@ -132,14 +133,14 @@ class Mask:
     @property
     def nbytes(self) -> int:
         """The size of the spans: 4 bytes a row and at most 8 a span."""
-        return self._packed.nbytes
+        return self._encoded.nbytes
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
         """The same mask for another `device`. The spans stay on the host, where plans are made."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"A mask has no dtype, got {device}. Use to_additive({device}).")
         target = torch.device(device)
-        return self if target == self._device else Mask(self._packed, self._shape, target)
+        return self if target == self._device else Mask(self._encoded, self._shape, target)
 
     def equal(self, other: "Mask") -> bool:
         """Whether `other` has the same shape and the same visible cells."""
@@ -148,7 +149,7 @@ class Mask:
     def to_dense(self) -> Tensor:
         """A bool tensor of `shape`, `True` where a query may attend."""
         check_cells("The dense mask", self._shape)
-        return _to_dense(self._packed, self._shape).to(self._device)
+        return _to_dense(self._encoded, self._shape).to(self._device)
 
     def to_additive(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor of `shape` to add to scores: 0 where visible, `-inf` where hidden."""
@@ -170,27 +171,27 @@ class Mask:
 
     def row_counts(self) -> Tensor:
         """How many keys each query sees, as `(batch, heads, q_len)`."""
-        return _row_counts(self._packed, self._shape[:3]).to(self._device)
+        return _row_counts(self._encoded, self._shape[:3]).to(self._device)
 
     def key_counts(self) -> Tensor:
         """How many queries see each key, as `(batch, heads, kv_len)`."""
         batch, heads, _, kv_len = self._shape
         check_cells("key_counts", (batch, heads, 1, kv_len))
-        return _key_counts(self._packed, (batch, heads, kv_len)).to(self._device)
+        return _key_counts(self._encoded, (batch, heads, kv_len)).to(self._device)
 
     def __and__(self, other: "Mask") -> "Mask":
         shape, device = _common(self, other, "&")
-        return Mask(_intersection(self._packed, other._packed, shape), shape, device)
+        return Mask(_intersection(self._encoded, other._encoded, shape), shape, device)
 
     def __or__(self, other: "Mask") -> "Mask":
         shape, device = _common(self, other, "|")
-        return Mask(_union(self._packed, other._packed, shape), shape, device)
+        return Mask(_union(self._encoded, other._encoded, shape), shape, device)
 
     __rand__, __ror__ = __and__, __or__
 
     def complement(self) -> "Mask":
         """`~mask`, as a method: `torch.compile` traces the operator `~` on tensors only."""
-        return Mask(_complement(self._packed), self._shape, self._device)
+        return Mask(_complement(self._encoded), self._shape, self._device)
 
     __invert__ = complement
 
@@ -199,8 +200,8 @@ class Mask:
 
         The result stays 4-D, and a `batch` or `heads` that broadcasts stays 1.
         """
-        packed, shape = indexing.select(self._packed, self._shape, key)
-        return Mask(packed, shape, self._device)
+        encoded, shape = indexing.select(self._encoded, self._shape, key)
+        return Mask(encoded, shape, self._device)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -241,13 +242,13 @@ class Mask:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
-            "spans": torch.from_numpy(spans_of(self).packed),
+            "spans": torch.from_numpy(spans_of(self).encoded),
             "device": torch.empty(0, dtype=torch.uint8, device=self._device),  # for map_location
         }
 
     def __setstate__(self, state: Any) -> None:
         loaded = _read_state(state)
-        self._packed, self._shape, self._device = (
+        self._encoded, self._shape, self._device = (
             encode(loaded),
             loaded.shape,
             state["device"].device,
@@ -266,11 +267,16 @@ def _read_state(state: Any) -> spans.Spans:
     )
     if not whole:
         raise ValueError("This mask's data is damaged: a part is missing. Build the mask again.")
-    return read(state["spans"])
+    return decode_copy(state["spans"])
 
 
 def spans_of(mask: Mask) -> spans.Spans:
-    return decode(mask._packed)
+    return decode(mask._encoded)
+
+
+def operand_of(mask: Mask | Tensor | None) -> Any:
+    """Return a mask as an operator takes it. `decode_operand` is the other end."""
+    return mask._encoded if isinstance(mask, Mask) else mask
 
 
 def between(starts: Tensor, ends: Tensor, kv_len: int) -> Mask:
@@ -290,17 +296,7 @@ def _shape_of(cells: Tensor) -> Shape:
 
 
 def _cells(name: str, value: Any) -> Tensor:
-    cells = as_tensor(name, value)
-    if cells.dtype != torch.bool:
-        raise TypeError(
-            f"{name} is {cells.dtype}: its numbers could be flags or a bias. Pass a bool tensor, "
-            "such as `x == 1` for flags or `x == 0` for an additive mask."
-        )
-    if cells.ndim not in (2, 4):
-        raise ValueError(
-            f"{name} is {tuple(cells.shape)}. Pass (q_len, kv_len) or (batch, heads, q_len, "
-            f"kv_len): {name}[:, None] makes one mask per sequence of a 3-D tensor."
-        )
+    cells = bool_mask(name, value, (2, 4))
     cells = cells if cells.ndim == 4 else cells[None, None]
     check_shape(cells.shape)
     return cells
@@ -327,16 +323,6 @@ def _common(a: Mask, b: Mask, operation: str) -> tuple[Shape, torch.device]:
     return shape, b.device if a.device.type == "cpu" else a.device
 
 
-def fits(mask: Shape, target: Sequence[int]) -> bool:
-    """Whether a mask of the first shape broadcasts to the second."""
-    return (
-        (mask[0] == 1 or mask[0] == target[0])
-        and (mask[1] == 1 or mask[1] == target[1])
-        and mask[2] == target[2]
-        and mask[3] == target[3]
-    )
-
-
 @untraced()
 def _between(starts: Tensor, ends: Tensor, kv_len: int) -> Tensor:
     return encode(spans.between(starts.numpy(), ends.numpy(), kv_len))
@@ -358,27 +344,27 @@ def _union(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 @untraced()
-def _complement(packed: Tensor) -> Tensor:
-    return encode(spans.complement(decode(packed)))
+def _complement(encoded: Tensor) -> Tensor:
+    return encode(spans.complement(decode(encoded)))
 
 
-@untraced(lambda packed, shape: packed.new_empty(shape, dtype=torch.bool, device="cpu"))
-def _to_dense(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.from_numpy(spans.to_dense(decode(packed)))
+@untraced(lambda encoded, shape: encoded.new_empty(shape, dtype=torch.bool, device="cpu"))
+def _to_dense(encoded: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(spans.to_dense(decode(encoded)))
 
 
-def _fake_counts(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    return packed.new_empty(shape, dtype=torch.int64, device="cpu")
-
-
-@untraced(_fake_counts)
-def _row_counts(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.from_numpy(spans.row_counts(decode(packed)))
+def _fake_counts(encoded: Tensor, shape: Sequence[int]) -> Tensor:
+    return encoded.new_empty(shape, dtype=torch.int64, device="cpu")
 
 
 @untraced(_fake_counts)
-def _key_counts(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.from_numpy(spans.key_counts(decode(packed)))
+def _row_counts(encoded: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(spans.row_counts(decode(encoded)))
+
+
+@untraced(_fake_counts)
+def _key_counts(encoded: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(spans.key_counts(decode(encoded)))
 
 
 def _collate(masks: Sequence[Mask], *, collate_fn_map: object = None) -> Mask:
@@ -395,19 +381,19 @@ def _collate(masks: Sequence[Mask], *, collate_fn_map: object = None) -> Mask:
 
 
 def _unflatten(leaves: Any, context: tuple[Shape, torch.device]) -> Mask:
-    (packed,), (shape, device) = leaves, context
-    return Mask(packed, shape, device if device_of(packed) == CPU else packed.device)
+    (encoded,), (shape, device) = leaves, context
+    return Mask(encoded, shape, device if device_of(encoded) == CPU else encoded.device)
 
 
-default_collate_fn_map[Mask] = _collate
+torch_internals.register_collate(Mask, _collate)
 torch.serialization.add_safe_globals([Mask])
-pytree.register_pytree_node(
+torch_internals.register_pytree_node(
     Mask,
-    lambda mask: ([mask._packed], (mask._shape, mask._device)),
+    lambda mask: ([mask._encoded], (mask._shape, mask._device)),
     _unflatten,
     serialized_type_name="keyspan.Mask",
     flatten_with_keys_fn=lambda mask: (
-        [(pytree.GetAttrKey("_packed"), mask._packed)],
+        [(torch_internals.GetAttrKey("_encoded"), mask._encoded)],
         (mask._shape, mask._device),
     ),
 )

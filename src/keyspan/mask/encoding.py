@@ -1,90 +1,118 @@
-"""How spans travel through PyTorch: as one int32 tensor, past operators that are not traced."""
+"""How spans travel through PyTorch: encoded as one int32 tensor, between opaque operators.
+
+A tracer such as `torch.compile` sees only that tensor, whose length is dynamic, and operators whose
+insides it does not follow. So one graph serves every mask.
+"""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 
-from keyspan.mask.spans import Array, Spans, parse
+from keyspan import torch_internals
+from keyspan.mask import spans
+from keyspan.mask.limits import check_storage
+from keyspan.mask.spans import Array, Spans
+from keyspan.torch_internals import dynamic_size, is_traced
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
-# Spans are noted on their storage, so that they and their plans are found again behind `detach` and
-# the dispatcher. Not in a weak dictionary, whose callback would swallow a Ctrl-C.
-_NOTE = "_keyspan"
+_SHORTEST = 5  # the encoding of a mask with no rows: its shape, and one 0
+
+# A tensor's storage keeps its decoded spans under this attribute, so that they and their plans are
+# found again behind `detach` and the dispatcher. A weak dictionary's callback would swallow Ctrl-C.
+_DECODED = "_keyspan"
 
 
-def encode(spans: Spans) -> Tensor:
-    """The tensor that stands for `spans`. It shares their memory."""
+def encode(source: Spans) -> Tensor:
+    """Return the tensor that stands for `source`. It shares their memory."""
     if torch.is_inference_mode_enabled():  # autograd could not save an inference tensor later
         with torch.inference_mode(False):
-            return encode(spans)
-    packed = torch.from_numpy(spans.packed)
-    # What torch._dynamo.maybe_mark_dynamic(packed, 0) sets, without the second that it takes to
-    # import: the number of spans must not be a reason to recompile.
-    packed.__dict__.update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
-    vars(packed.untyped_storage())[_NOTE] = spans, (0, 0, (1,), len(spans.packed))  # its `_stamp`
-    return packed
+            return encode(source)
+    encoded = torch.from_numpy(source.encoded)
+    torch_internals.mark_length_dynamic(encoded)  # more spans are no reason to compile again
+    stamp = 0, 0, (1,), len(source.encoded)  # what `_stamp` gives for a new vector
+    vars(encoded.untyped_storage())[_DECODED] = source, stamp
+    return encoded
 
 
-def decode(packed: Tensor) -> Spans:
-    """The spans that a tensor stands for. One that `encode` did not make is checked, once."""
-    notes, stamp = vars(packed.untyped_storage()), _stamp(packed)
-    spans, known = notes.get(_NOTE, (None, None))
-    if spans is None or known != stamp:
-        spans = read(packed)
-        notes[_NOTE] = spans, stamp
-    return spans
+def decode(encoded: Tensor) -> Spans:
+    """Return the spans that a tensor stands for. One that `encode` did not make is checked once."""
+    attributes = vars(encoded.untyped_storage())
+    decoded, old_stamp = attributes.get(_DECODED, (None, None))
+    stamp = _stamp(encoded)
+    if decoded is None or old_stamp != stamp:
+        decoded = decode_copy(encoded)
+        attributes[_DECODED] = decoded, stamp
+    return decoded
 
 
-def _stamp(packed: Tensor) -> Hashable:
-    """What tells a tensor from other views of its storage, and from itself before a write."""
-    # An inference tensor does not count its writes, so its contents must speak.
-    version = _contents(packed).tobytes() if packed.is_inference() else packed._version
-    return version, packed.storage_offset(), packed.stride(), packed.numel()
+def _stamp(encoded: Tensor) -> Hashable:
+    """Return what tells a tensor from other views of its storage, and changes on each write."""
+    if encoded.is_inference():  # it does not count its writes, so compare its contents
+        version: Hashable = _contents(encoded).tobytes()
+    else:
+        version = torch_internals.version_of(encoded)
+    return version, encoded.storage_offset(), encoded.stride(), encoded.numel()
 
 
-def read(packed: Tensor) -> Spans:
-    """A checked copy of the spans in a tensor of unknown origin."""
-    return parse(_contents(packed))
+def decode_copy(encoded: Tensor) -> Spans:
+    """Return a checked copy of the spans in a tensor of unknown origin."""
+    return spans.parse(_contents(encoded))
 
 
-def _contents(packed: Tensor) -> Array:
-    if packed.dtype != torch.int32 or packed.layout != torch.strided or packed.is_meta:
+def _contents(encoded: Tensor) -> Array:
+    if encoded.dtype != torch.int32 or encoded.layout != torch.strided or encoded.is_meta:
         raise ValueError(
-            f"This mask's data is damaged: it became {packed.dtype} on {packed.device}. "
+            f"This mask's data is damaged: it became {encoded.dtype} on {encoded.device}. "
             "Move a mask with mask.to(device), and cast only floating-point tensors."
         )
-    return packed.numpy(force=True)
+    check_storage("mask", encoded)
+    return encoded.numpy(force=True)
 
 
-def dynamic_size(least: int = 0) -> int:
-    """For a fake tensor, a size that depends on values."""
-    # Not `ctx.new_dynamic_size`, which breaks the graph unless `fullgraph=True`.
-    return allocate_size(torch.library.get_ctx()._shape_env, least)
+def decode_operand(operand: Any, shape: Sequence[int]) -> Spans | Tensor:
+    """Turn an operator's `mask` (`None`, encoded spans or bools) into what a back end takes."""
+    if operand is None:
+        return _all_visible(shape[2], shape[3])
+    if operand.dtype == torch.bool:
+        cells = operand.expand(shape)
+        return cells[: None if cells.stride(0) else 1, : None if cells.stride(1) else 1]
+    decoded = decode(operand)
+    if not spans.fits(decoded.shape, shape):
+        raise ValueError(f"mask holds spans for {decoded.shape}, which do not fit {tuple(shape)}.")
+    return decoded
 
 
-def _any_spans(*_: Any) -> Tensor:
-    symbolic = torch.library.get_ctx()._shape_env is not None  # else the size is of no interest
-    return torch.empty(dynamic_size(5) if symbolic else 5, dtype=torch.int32, device="cpu")
+@functools.lru_cache(maxsize=8)
+def _all_visible(q_len: int, kv_len: int) -> Spans:
+    return spans.one_a_row((1, 1, q_len, kv_len), None, np.array(kv_len))
 
 
-def is_traced() -> bool:
-    """Whether tensors may be stand-ins, as under `torch.compile`, `torch.func` or `make_fx`."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+def refuse_jit_trace() -> None:
+    """Refuse to read a tensor's values where `torch.jit.trace` would keep what comes of them."""
+    if torch_internals.is_jit_tracing():
+        raise ValueError(
+            "This mask is built from the values of a tensor, and torch.jit.trace would keep it for "
+            "every later input. Use torch.export.export, or give attention a 4-D bool tensor."
+        )
 
 
-def untraced(fake: Callable[..., Tensor] = _any_spans) -> Callable[[F], F]:
-    """Make a function that reads values one operator to whatever traces, and a plain call else.
+def _is_encoded(x: Tensor) -> bool:
+    return _DECODED in vars(x.untyped_storage())
 
-    `fake` gives an empty tensor like the result, which by default is packed spans.
+
+def _fake_spans(*_: Any) -> Tensor:
+    return torch.empty(dynamic_size(_SHORTEST), dtype=torch.int32, device="cpu")
+
+
+def untraced(fake: Callable[..., Tensor] = _fake_spans) -> Callable[[F], F]:
+    """Make a function that reads values one opaque operator to a tracer, and a plain call else.
+
+    `fake` returns an empty tensor like the result, which by default is encoded spans.
     """
 
     def decorate(function: F) -> F:
@@ -94,7 +122,13 @@ def untraced(fake: Callable[..., Tensor] = _any_spans) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def call(*args: Any) -> Tensor:
-            return operator(*args) if is_traced() else function(*args)
+            if not is_traced():
+                return function(*args)
+            if torch_internals.is_jit_tracing() and not all(
+                _is_encoded(x) for x in args if isinstance(x, Tensor)
+            ):
+                refuse_jit_trace()
+            return operator(*args)
 
         return cast(F, call)
 

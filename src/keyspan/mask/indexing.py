@@ -18,15 +18,15 @@ _AXES = ("batch", "heads", "q_len", "kv_len")
 
 
 @untraced()
-def _slice(packed: Tensor, axis: int, start: int, stop: int, step: int) -> Tensor:
+def _slice(encoded: Tensor, axis: int, start: int, stop: int, step: int) -> Tensor:
     if axis == 3:
-        return encode(spans.take_keys(decode(packed), range(start, stop, step)))
-    return encode(spans.take(decode(packed), axis, np.arange(start, stop, step)))
+        return encode(spans.take_keys(decode(encoded), range(start, stop, step)))
+    return encode(spans.take(decode(encoded), axis, np.arange(start, stop, step)))
 
 
 @untraced()
-def _pick(packed: Tensor, axis: int, index: Tensor) -> Tensor:
-    source = decode(packed)
+def _pick(encoded: Tensor, axis: int, index: Tensor) -> Tensor:
+    source = decode(encoded)
     places = index.numpy() % max(source.shape[axis], 1)
     if axis < 3:
         return encode(spans.take(source, axis, places))
@@ -70,22 +70,22 @@ def _bound(name: str, value: Any, size: int, default: int) -> int:
     return max(value + size, 0) if value < 0 else min(value, size)
 
 
-def _select_on(packed: Tensor, axis: int, size: int, item: Any) -> tuple[Tensor, int]:
-    """The packed spans and the size of `axis` after indexing it with `item`."""
+def _select_on(encoded: Tensor, axis: int, size: int, item: Any) -> tuple[Tensor, int]:
+    """The encoded spans and the size of `axis` after indexing it with `item`."""
     name, broadcasts = f"The index on {_AXES[axis]}", axis < 2 and size == 1
     if not isinstance(item, slice):
         index = _index_vector(name, item, None if broadcasts else size)
-        return (packed, 1) if broadcasts else (_pick(packed, axis, index), index.shape[0])
+        return (encoded, 1) if broadcasts else (_pick(encoded, axis, index), index.shape[0])
     step = 1 if item.step is None else integer(f"The step on {_AXES[axis]}", item.step, 1)
     start, stop = _bound(name, item.start, size, 0), _bound(name, item.stop, size, size)
     count = max(0, (stop - start + step - 1) // step)
     if broadcasts or count == size:
-        return packed, size
-    return _slice(packed, axis, start, stop, min(step, MAX_LENGTH)), count
+        return encoded, size
+    return _slice(encoded, axis, start, stop, min(step, MAX_LENGTH)), count
 
 
-def select(packed: Tensor, shape: Shape, key: Any) -> tuple[Tensor, Shape]:
-    """The packed spans and the shape of `mask[key]`."""
+def select(encoded: Tensor, shape: Shape, key: Any) -> tuple[Tensor, Shape]:
+    """The encoded spans and the shape of `mask[key]`."""
     items, result = _four(key), list(shape)
     vectors = [not isinstance(i, slice | int) and as_tensor("index", i).ndim > 0 for i in items]
     if sum(vectors) > 1:
@@ -94,8 +94,8 @@ def select(packed: Tensor, shape: Shape, key: Any) -> tuple[Tensor, Shape]:
         )
     for axis in (2, 0, 1, 3):  # the queries first: that usually leaves the fewest rows
         if not _is_everything(items[axis]):
-            packed, result[axis] = _select_on(packed, axis, shape[axis], items[axis])
-    return packed, (result[0], result[1], result[2], result[3])
+            encoded, result[axis] = _select_on(encoded, axis, shape[axis], items[axis])
+    return encoded, (result[0], result[1], result[2], result[3])
 
 
 def _is_everything(item: Any) -> bool:

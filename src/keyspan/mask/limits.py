@@ -1,6 +1,11 @@
-"""The sizes past which a call is refused before it allocates."""
+"""The checks of sizes that come before memory is allocated or read."""
 
+import functools
 from collections.abc import Sequence
+
+from torch import Tensor
+
+from keyspan import torch_internals
 
 MAX_LENGTH = 2**31 - 1
 MAX_ROWS = MAX_SPANS = 2**28
@@ -36,3 +41,23 @@ def check_cells(what: str, shape: Sequence[int]) -> None:
             f"{what} would have shape {tuple(shape)}: the limit is 2**33 cells. "
             "Ask for a slice of the rows."
         )
+
+
+def check_storage(name: str, x: Tensor) -> None:
+    """Refuse a tensor whose storage is smaller than its shape says, as offloading leaves it."""
+    if not torch_internals.has_storage(x):
+        return
+    extent = x.numel() if x.is_contiguous() else _extent(x.shape, x.stride())
+    needed = (x.storage_offset() + extent) * x.itemsize
+    held = x.untyped_storage().nbytes()
+    if held < needed and extent and not torch_internals.is_zero_tensor(x):
+        raise ValueError(
+            f"{name} needs {needed} bytes, but its storage was freed or shrunk to {held}. "
+            "If it was offloaded, bring it back before the forward and the backward pass."
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return how many items lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -75,8 +75,8 @@ def window(
     · · ■ ■
     """
     offsets, shape = read_offset(offset, *sizes(q_len, kv_len))
-    packed = _window(offsets, shape, reach("left", left), reach("right", right))
-    return Mask(packed, shape, device_of(offset))
+    encoded = _window(offsets, shape, reach("left", left), reach("right", right))
+    return Mask(encoded, shape, device_of(offset))
 
 
 @untraced()
@@ -170,8 +170,8 @@ def documents(
             f"query_ids has shape {tuple(query_ids.shape)}. "
             f"Pass it as (batch, q_len), which is {(shape[0], q_len)}."
         )
-    packed = _documents(ids, query_ids, q_len, None if pad is None else one_id("pad", pad))
-    return Mask(packed, shape, ids.device)
+    encoded = _documents(ids, query_ids, q_len, None if pad is None else one_id("pad", pad))
+    return Mask(encoded, shape, ids.device)
 
 
 @untraced()

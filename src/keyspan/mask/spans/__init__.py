@@ -18,6 +18,7 @@ from keyspan.mask.spans.store import (
     Spans,
     clipped,
     concatenate,
+    fits,
     listed,
     one_a_row,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "concatenate",
     "equal",
     "expand",
+    "fits",
     "from_dense",
     "intersection",
     "join",

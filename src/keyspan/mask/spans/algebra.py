@@ -27,7 +27,7 @@ def intersection(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
     """The cells in both, at the cost of the result and of the operand with fewer spans."""
     for whole, other in (a, b), (b, a):
         if whole.count == 1 and whole.ends[0] - whole.starts[0] == shape[3]:  # a decoding step
-            return Spans(listed(other).packed.copy())
+            return Spans(listed(other).encoded.copy())
     if a.single and b.single:
         return _overlap(a, b, shape)
     if isinstance(a, Shared) and isinstance(b, Shared):

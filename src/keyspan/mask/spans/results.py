@@ -11,7 +11,9 @@ from keyspan.mask.spans.store import Array, Shared, Spans, from_rows, listed
 def equal(a: Spans, b: Spans) -> bool:
     if (a.shape, a.count) != (b.shape, b.count):
         return False
-    return np.array_equal(a.packed, b.packed) or np.array_equal(listed(a).packed, listed(b).packed)
+    if np.array_equal(a.encoded, b.encoded):
+        return True
+    return np.array_equal(listed(a).encoded, listed(b).encoded)
 
 
 def to_dense(spans: Spans) -> Array:

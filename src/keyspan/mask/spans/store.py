@@ -15,7 +15,7 @@ Shape = tuple[int, int, int, int]
 T = TypeVar("T")
 
 PIECE = 2**16  # spans that are worked on at once, where each needs several wide temporaries
-SHARED = -1  # opens the packed form of `Shared`, where a listed one has its batch
+SHARED = -1  # opens the encoded form of `Shared`, where a listed one has its batch
 
 
 class Spans:
@@ -25,17 +25,17 @@ class Spans:
     neither touch nor are empty, except that a row which sees nothing owns the one span `0:0`. So
     equal masks have equal `first`, `starts` and `ends`, and most have exactly one span a row.
 
-    The arrays are views of `packed`: the shape, `first`, `starts` and `ends`, as int32.
+    The arrays are views of `encoded`: the shape, `first`, `starts` and `ends`, as int32.
     """
 
-    def __init__(self, packed: Array) -> None:
-        self.packed = packed
-        self.shape: Shape = tuple(packed[:4].tolist())
+    def __init__(self, encoded: Array) -> None:
+        self.encoded = encoded
+        self.shape: Shape = tuple(encoded[:4].tolist())
         self.rows = rows = math.prod(self.shape[:3])
-        self.count = count = (len(packed) - rows - 5) // 2
-        self.first = packed[4 : rows + 5]
-        self.starts = packed[rows + 5 : rows + 5 + count]
-        self.ends = packed[rows + 5 + count :]
+        self.count = count = (len(encoded) - rows - 5) // 2
+        self.first = encoded[4 : rows + 5]
+        self.starts = encoded[rows + 5 : rows + 5 + count]
+        self.ends = encoded[rows + 5 + count :]
         self.single = count == rows
         self._derived: dict[Hashable, Any] = {}
 
@@ -55,15 +55,15 @@ class Shared(Spans):
     """Rows that repeat many spans, as under padding with holes: row `r` is `pool`'s `index[r]`.
 
     The algebra works on the pool. `first`, `starts` and `ends` are listed when first asked for.
-    `packed` is `SHARED`, the shape, `index` and the packed pool.
+    `encoded` is `SHARED`, the shape, `index` and the encoded pool.
     """
 
     def __init__(self, shape: Sequence[int], pool: Spans, index: Array, count: int) -> None:
-        self.packed = np.concatenate([(SHARED, *shape), index, pool.packed], dtype=np.int32)
-        self.shape = tuple(self.packed[1:5].tolist())
+        self.encoded = np.concatenate([(SHARED, *shape), index, pool.encoded], dtype=np.int32)
+        self.shape = tuple(self.encoded[1:5].tolist())
         self.rows, self.count, self.single = len(index), count, False
-        self.index = self.packed[5 : 5 + self.rows]
-        self.pool = Spans(self.packed[5 + self.rows :])
+        self.index = self.encoded[5 : 5 + self.rows]
+        self.pool = Spans(self.encoded[5 + self.rows :])
         self._derived = {}
 
     def __getattr__(self, name: str) -> Array:
@@ -72,13 +72,23 @@ class Shared(Spans):
         return getattr(self.cached(listed, lambda: listed(self)), name)
 
 
+def fits(mask: Shape, target: Sequence[int]) -> bool:
+    """Return whether a mask of the first shape broadcasts to the second."""
+    return (
+        (mask[0] == 1 or mask[0] == target[0])
+        and (mask[1] == 1 or mask[1] == target[1])
+        and mask[2] == target[2]
+        and mask[3] == target[3]
+    )
+
+
 def allocate(shape: Sequence[int], count: int) -> Spans:
     """Room for `count` spans. `first` is filled in if that is one a row, else only its 0."""
     check_shape(shape)
     check_spans(count)
-    packed = np.empty(math.prod(shape[:3]) + 5 + 2 * count, np.int32)
-    packed[:5] = *shape, 0
-    spans = Spans(packed)
+    encoded = np.empty(math.prod(shape[:3]) + 5 + 2 * count, np.int32)
+    encoded[:5] = *shape, 0
+    spans = Spans(encoded)
     if spans.single:
         spans.first[:] = np.arange(count + 1, dtype=np.int32)
     return spans
@@ -151,7 +161,7 @@ def from_rows(shape: Sequence[int], source: Spans, index: Array) -> Spans:
         index, source = source.index[index], source.pool
     if not source.single:
         check_spans(count := int(row_sizes(source, index).sum()))
-        if count > len(index) + len(source.packed):
+        if count > len(index) + len(source.encoded):
             return Shared(shape, source, index, count)
     return _list_rows(shape, source, index)
 

@@ -1,4 +1,4 @@
-"""Checking packed spans of unknown origin for all that a kernel relies on."""
+"""Checking encoded spans of unknown origin for all that a kernel relies on."""
 
 import math
 from typing import Any
@@ -14,32 +14,32 @@ def _require(sound: Any, fault: str) -> None:
         raise ValueError(f"This mask's data is damaged: {fault}. Build the mask again.")
 
 
-def parse(packed: Array) -> Spans:
-    """A checked copy of a packed int32 array."""
-    _require(packed.ndim == 1, "it is not a vector")
-    packed = packed.copy()
-    return _shared(packed[1:]) if len(packed) and packed[0] == SHARED else _listed(packed)
+def parse(encoded: Array) -> Spans:
+    """A checked copy of an encoded int32 array."""
+    _require(encoded.ndim == 1, "it is not a vector")
+    encoded = encoded.copy()
+    return _shared(encoded[1:]) if len(encoded) and encoded[0] == SHARED else _listed(encoded)
 
 
-def _shape(packed: Array) -> list[int]:
-    _require(len(packed) >= 5 and packed[:4].min() >= 0, "it has no shape")
-    shape = packed[:4].tolist()
-    _require(math.prod(shape[:3]) + 5 <= len(packed), "it is too short")
+def _shape(encoded: Array) -> list[int]:
+    _require(len(encoded) >= 5 and encoded[:4].min() >= 0, "it has no shape")
+    shape = encoded[:4].tolist()
+    _require(math.prod(shape[:3]) + 5 <= len(encoded), "it is too short")
     check_shape(shape)
     return shape
 
 
-def _shared(packed: Array) -> Spans:
-    shape = _shape(packed)
+def _shared(encoded: Array) -> Spans:
+    shape = _shape(encoded)
     rows = math.prod(shape[:3])
-    index, pool = packed[4 : 4 + rows], _listed(packed[4 + rows :])
+    index, pool = encoded[4 : 4 + rows], _listed(encoded[4 + rows :])
     _require(pool.shape[3] == shape[3], "its rows have another length")
     _require(((index >= 0) & (index < pool.rows)).all(), "a row is missing")
     return from_rows(shape, pool, index)
 
 
-def _listed(packed: Array) -> Spans:
-    kv_len, spans = _shape(packed)[3], Spans(packed)
+def _listed(encoded: Array) -> Spans:
+    kv_len, spans = _shape(encoded)[3], Spans(encoded)
     first, starts, ends = spans.first, spans.starts, spans.ends
     _require(len(starts) == len(ends) and first[-1] == len(starts), "its size is wrong")
     _require(first[0] == 0 and (first[1:] > first[:-1]).all(), "rows overlap")

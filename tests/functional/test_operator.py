@@ -1,5 +1,7 @@
 """The operators as PyTorch's tools see them."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -9,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 import keyspan as ks
+from keyspan.functional.operator import Operator
 from tests.support import qkv, results, same_bits
 
 
@@ -28,14 +31,14 @@ def test_opcheck(backend, plain):
     rest = (
         (None, None, None, None, 0.5, 0.0, 0.0)
         if plain
-        else (ks.causal(20)._packed, bias, sinks, torch.tensor(7), 0.5, 3.0, 0.1)
+        else (ks.causal(20)._encoded, bias, sinks, torch.tensor(7), 0.5, 3.0, 0.1)
     )
     report = torch.library.opcheck(torch.ops.keyspan.attention, (q, k, v, *rest, backend))
     assert set(report.values()) == {"SUCCESS"}
 
 
 def test_opcheck_softmax():
-    arguments = torch.randn(2, 1, 5, 5, requires_grad=True), ks.causal(5)._packed
+    arguments = torch.randn(2, 1, 5, 5, requires_grad=True), ks.causal(5)._encoded
     assert set(torch.library.opcheck(torch.ops.keyspan.masked_softmax, arguments).values()) == {
         "SUCCESS"
     }
@@ -212,3 +215,129 @@ def test_a_bias_over_no_keys_has_a_gradient():
     bias = torch.zeros(1, 2, 3, 0, requires_grad=True)
     ks.attention(q, k, k, bias=bias).sum().backward()
     assert bias.grad.shape == (1, 2, 3, 0)
+
+
+def shrink(x, size):
+    x.untyped_storage().resize_(size)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable", "reference"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask", "bias", "sinks"])
+@pytest.mark.parametrize("size", [0, 4])
+def test_a_freed_or_shrunk_input_is_refused(backend, name, size):
+    tensors = featured() | {"mask": torch.rand(2, 1, 20, 20) < 0.5}
+    shrink(tensors[name], size)
+    with pytest.raises(ValueError, match=f"{name} needs .* freed or shrunk"):
+        ks.attention(**tensors, backend=backend)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias", "sinks", "out", "d_out"])
+def test_a_tensor_freed_before_the_backward_pass_is_refused(name):
+    tensors = {name: x.requires_grad_() for name, x in featured().items()}
+    out = ks.attention(**tensors)
+    d_out = torch.ones_like(out)
+    shrink((tensors | {"out": out, "d_out": d_out})[name], 0)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        out.backward(d_out)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ks.masked_softmax(x),
+        lambda x: ks.masked_fill(x, value=0, lengths=[2]),
+        lambda x: ks.attention_weights(x, x),
+        lambda x: ks.scaled_dot_product_attention(x[0], x, x),
+        lambda x: ks.padding(x[0, 0]),
+        lambda x: torch.ops.keyspan.masked_softmax(x, None),
+    ],
+)
+def test_every_function_refuses_a_shrunk_tensor(call):
+    x = torch.ones(1, 1, 4, 4)
+    view = x[0, 0]  # PyTorch itself refuses to take views of a shrunk storage
+    shrink(view, 60)
+    with pytest.raises((ValueError, RuntimeError), match=r"freed or shrunk|out of bounds"):
+        call(x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, mask: ks.attention(x, x, x, mask),
+        lambda x, mask: ks.attention(x, x, x, mask, backend="reference"),
+        lambda x, mask: ks.scaled_dot_product_attention(x, x, x, mask[0, 0]),
+        lambda x, mask: ks.attention_weights(x, x, mask),
+        lambda x, mask: ks.masked_softmax(x, mask),
+        lambda x, mask: ks.masked_softmax(x.double(), mask),
+        lambda x, mask: ks.masked_fill(x, mask, value=0),
+    ],
+)
+def test_a_bool_mask_made_under_inference_mode_trains(call):
+    cells, tensors = torch.rand(1, 1, 1, 4) < 0.7, {"x": torch.randn(2, 1, 4, 4)}
+    with torch.inference_mode():
+        mask = cells.clone().expand(2, 1, 4, 4)
+    assert_same_bits(results(call, tensors, mask=mask), results(call, tensors, mask=cells))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda keep: ks.padding(keep, 4),
+        lambda keep: ks.documents(keep),
+        lambda keep: ks.valid_lengths(keep.sum(1), 4),
+        lambda keep: ks.prefix_lm(keep.sum(1), 4),
+        lambda keep: ks.causal(4, offset=keep.sum(1) - 4),
+        lambda keep: ks.window(4, left=keep.sum(), right=0),
+        lambda keep: ks.global_tokens(keep),
+        lambda keep: ks.documents(ks.convert.ids_from_eos(keep, 0)),
+        lambda keep: ks.Mask.from_dense(keep.bool().expand(4, 4)),
+        lambda keep: ks.Mask.from_mask_mod(lambda b, h, i, j: keep[0][j] > 0, 1, 1, 4),
+    ],
+)
+def test_jit_trace_refuses_a_mask_that_reads_values(build):
+    x, keep = torch.randn(1, 1, 4, 4), torch.tensor([[1, 1, 1, 0]])
+    with pytest.raises(ValueError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda x, keep: ks.attention(x, x, x, build(keep)), (x, keep))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_obeys_a_new_bool_mask_beside_a_constant_one():
+    def step(x, cells):
+        x = ks.attention(x, x, x, ks.causal(4) & ks.window(4, left=1, right=1))
+        return ks.attention(x, x, x, cells)
+
+    first, second = ((torch.randn(1, 1, 4, 4), torch.rand(1, 1, 4, 4) < 0.5) for _ in range(2))
+    assert same_bits(torch.jit.trace(step, first)(*second), step(*second))
+
+
+class Terms(NamedTuple):
+    x: torch.Tensor
+    factor: float
+    addends: list[torch.Tensor]
+    unused: list[float]
+
+
+def _product(terms: Terms) -> torch.Tensor:
+    return terms.factor * terms.x * sum(terms.addends, torch.ones(()))
+
+
+def _product_gradient(terms, result, d_result, wanted):
+    d_sum = d_result * terms.factor * terms.x
+    return {"x": _product(terms._replace(x=d_result)), "addends": [d_sum for _ in terms.addends]}
+
+
+product = Operator("test_product", _product, lambda t: torch.empty_like(t.x), _product_gradient)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_list_of_tensors_gets_its_gradients(count):
+    def step(run, x, *addends):
+        return run(Terms(x, 3.0, list(addends), [0.5] * len(addends))).square().sum()
+
+    inputs = [torch.randn(5, requires_grad=True) for _ in range(1 + count)]
+    want = torch.autograd.grad(step(_product, *inputs), inputs)
+    for run in (step, torch.compile(step, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(torch.autograd.grad(run(product, *inputs), inputs), want)
+    each = torch.func.grad(lambda *x: step(product, *x), tuple(range(1 + count)))
+    torch.testing.assert_close(torch.vmap(each)(*inputs), want)

@@ -1,0 +1,231 @@
+"""Registers a function with PyTorch as an operator, with its fake implementation and its gradient.
+
+PyTorch's dispatcher costs more than a small attention call. So a plain eager call goes straight to
+the function, and only a call that something traces, transforms or profiles goes through
+`torch.ops.keyspan`.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor
+
+from keyspan import torch_internals
+from keyspan.functional.signature import Signature
+from keyspan.mask.limits import check_storage
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Not torch.library.custom_op, whose first call imports the compiler: that takes a second.
+_library = torch.library.Library("keyspan", "FRAGMENT")
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+
+
+class Operator(Generic[P, R]):
+    """`torch.ops.keyspan.<name>`, for all devices. It is called as `run` is.
+
+    Args:
+        name: The operator's name.
+        run: Computes the result. The schema comes from its annotations: see `Signature`.
+        fake: Takes the same arguments, and returns empty tensors like the result.
+        gradient: `gradient(*arguments, result, d_result, wanted)` returns gradients by the names of
+            their fields. `wanted` holds the names that need one. `d_result` has the form of
+            `result`, with `None` for zeros.
+        unsaved: The fields that `gradient` does not read, and is given `None` for.
+        constant_results: The fields of the result that have no gradient.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        run: Callable[P, R],
+        fake: Callable[P, R],
+        gradient: Callable[..., Mapping[str, Any]] | None = None,
+        unsaved: Collection[str] = (),
+        constant_results: Collection[str] = (),
+    ) -> None:
+        annotations = get_type_hints(run)
+        returns = annotations.pop("return")
+        self._record = None if returns is Tensor else returns
+        self._outputs = Signature({"result": returns})
+        self._inputs = Signature(annotations)
+        self._run: Callable[..., R] = run
+        self._gradient = gradient
+        self._unsaved = [self._inputs.tensor_names.index(field) for field in unsaved]
+        self._constant_results = [self._outputs.tensor_names.index(f) for f in constant_results]
+        self.registered = self._register(name, fake)
+        self._eager = _function(name, forward=self._run_and_save, backward=self._backward)
+        # torch.func takes neither an operator's own gradient nor the faster form above.
+        self._transformable = _function(
+            name,
+            forward=self._dispatch_tensors,
+            setup_context=lambda ctx, inputs, outputs: self._save(
+                ctx, inputs[0], inputs[1:], outputs
+            ),
+            backward=self._backward,
+            vmap=self._each_sample,
+        )
+
+    def __call__(self, *arguments: P.args, **_: P.kwargs) -> R:
+        fields = self._inputs.to_fields(arguments)
+        if torch.compiler.is_dynamo_compiling():
+            return self._dispatch(fields)
+        tensors = self._inputs.tensors(fields)
+        if torch_internals.are_func_transforms_active():
+            return self._result(self._transformable(self._inputs.constants(fields), *tensors))
+        if torch_internals.is_traced() or torch_internals.is_profiling():
+            return self._dispatch(fields)
+        needs_gradient = False
+        for x in tensors:
+            if x is None:
+                continue
+            if not _is_in_memory(x):
+                return self._dispatch(fields)
+            needs_gradient = needs_gradient or x.requires_grad
+        # An autograd.Function also refuses forward-mode tangents, which `run` would drop.
+        if (needs_gradient and torch.is_grad_enabled()) or torch_internals.is_forward_ad_active():
+            return self._result(self._eager(arguments, *tensors))
+        return self._run(*arguments)
+
+    # Through the dispatcher.
+
+    def _register(self, name: str, fake: Callable[..., R]) -> Any:
+        inputs, outputs = self._inputs, self._outputs
+
+        def returned(result: R) -> Any:
+            return tuple(result) if isinstance(result, tuple) else result
+
+        def implementation(*fields: Any) -> Any:
+            tensors = inputs.tensors(fields)
+            _check_storages(inputs.names_of(tensors), tensors)
+            return returned(self._run(*inputs.to_values(fields)))
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            results = outputs.tensors(output if isinstance(output, tuple) else [output])
+            self._save(ctx, self._inputs.constants(inputs), self._inputs.tensors(inputs), results)
+
+        def backward(ctx: Any, *d_fields: Any) -> tuple[Any, ...]:
+            needed = inputs.tensors(ctx.needs_input_grad)
+            gradients = self._gradients(ctx, needed, outputs.tensors(d_fields))
+            gradients = inputs.join(inputs.no_constants, gradients)
+            # PyTorch takes any empty list for a list of tensors, and wants one back.
+            pairs = zip(gradients, ctx.needs_input_grad, strict=True)
+            return tuple([] if need == [] else gradient for gradient, need in pairs)
+
+        schema = f"{name}({inputs.arguments()}) -> ({outputs.returns()})"
+        # A CUDA graph would replay the plan of the mask that it was captured with.
+        _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe))
+        _library.impl(name, implementation, "CompositeExplicitAutograd")
+        registered = getattr(torch.ops.keyspan, name).default
+        torch.library.register_fake(
+            registered, lambda *fields: returned(fake(*inputs.to_values(fields))), lib=_library
+        )
+        torch.library.register_autograd(
+            registered, backward, setup_context=setup_context, lib=_library
+        )
+        return registered
+
+    def _dispatch(self, fields: Sequence[Any]) -> R:
+        returned = self.registered(*fields)
+        return returned if self._record is None else self._record(*returned)
+
+    # As an autograd.Function, whose inputs after the first, and whose outputs, are all tensors.
+
+    def _tensors(self, result: Any) -> tuple[Any, ...]:
+        return (result,) if isinstance(result, Tensor) else self._outputs.tensors(result)
+
+    def _result(self, tensors: Sequence[Any]) -> R:
+        return self._record._make(self._outputs.join((), tensors)) if self._record else tensors[0]
+
+    def _run_and_save(self, ctx: Any, arguments: Sequence[Any], *tensors: Any) -> tuple[Any, ...]:
+        results = self._tensors(self._run(*arguments))
+        self._save(ctx, self._inputs.constants(self._inputs.to_fields(arguments)), tensors, results)
+        return results
+
+    def _dispatch_tensors(self, constants: Sequence[Any], *tensors: Any) -> tuple[Any, ...]:
+        return self._tensors(self._dispatch(self._inputs.join(constants, tensors)))
+
+    def _each_sample(
+        self, info: Any, axes: Sequence[Any], constants: Sequence[Any], *tensors: Any
+    ) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+        """The rule for `torch.vmap`: run one sample at a time, and stack the results."""
+        samples = []
+        for sample in range(info.batch_size):
+            own = [
+                x if axis is None else x.select(axis, sample)
+                for x, axis in zip(tensors, axes[1:], strict=True)
+            ]
+            samples.append(self._transformable(constants, *own))
+        results = [None if xs[0] is None else torch.stack(xs) for xs in zip(*samples, strict=True)]
+        return tuple(results), tuple(None if x is None else 0 for x in results)
+
+    def _backward(self, ctx: Any, *d_results: Any) -> tuple[Any, ...]:
+        return None, *self._gradients(ctx, ctx.needs_input_grad[1:], d_results)
+
+    # What both ways share.
+
+    def _save(
+        self, ctx: Any, constants: Sequence[Any], tensors: Sequence[Any], results: Sequence[Any]
+    ) -> None:
+        if self._gradient is None:
+            return
+        saved = [*tensors, *results]
+        for place in self._unsaved:
+            saved[place] = None
+        ctx.constants = constants
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*[results[place] for place in self._constant_results])
+        ctx.set_materialize_grads(False)
+
+    def _gradients(
+        self, ctx: Any, needed: Sequence[bool], d_results: Sequence[Any]
+    ) -> Sequence[Any]:
+        """Return the gradient of each input tensor, given which of them need one."""
+        if self._gradient is None:
+            raise RuntimeError(
+                "keyspan's fused kernels have no second derivative. "
+                'ks.attention(..., backend="reference") has one, as masked_softmax has in float64.'
+            )
+        saved = ctx.saved_tensors
+        inputs, results = saved[: len(needed)], saved[len(needed) :]
+        names = self._inputs.names_of(inputs)
+        if not torch_internals.is_traced():
+            _check_storages(names, inputs)
+            _check_storages(itertools.repeat("The result or its gradient"), (*results, *d_results))
+        by_name = self._gradient(
+            *self._inputs.to_values(self._inputs.join(ctx.constants, inputs)),
+            self._result(results),
+            self._result(d_results),
+            set(itertools.compress(names, needed)),
+        )
+        gradients = [by_name.get(name) for name in self._inputs.tensor_names]
+        listed = by_name.get(self._inputs.list_name or "")
+        return gradients + list(listed or [None] * (len(inputs) - len(gradients)))
+
+
+def _function(name: str, **methods: Any) -> Callable[..., tuple[Any, ...]]:
+    """Return the `apply` of an `autograd.Function` that has these methods."""
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    function: Any = type(name, (torch.autograd.Function,), members)
+    return function.apply
+
+
+def _is_in_memory(x: Tensor) -> bool:
+    """Return whether a kernel can read `x` from its address.
+
+    It cannot read a subclass, a meta tensor, or autograd's lazy negations, zeros and batches.
+    """
+    return (
+        type(x) in _PLAIN_TYPES
+        and torch_internals.has_storage(x)
+        and not (x.is_meta or x.is_neg() or torch_internals.is_zero_tensor(x))
+    )
+
+
+def _check_storages(names: Any, tensors: Sequence[Tensor | None]) -> None:
+    for name, x in zip(names, tensors, strict=False):
+        if x is not None:
+            check_storage(name, x)

@@ -1,1 +1,0 @@
-"""PyTorch registration: custom operators, their fake tensors, autograd and autocast."""
