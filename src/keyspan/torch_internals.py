@@ -153,6 +153,12 @@ def global_forward_pre_hook(hook: Callable[..., None]) -> Iterator[None]:
         del hooks[key]
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Return whether `module` has forward or backward hooks of its own."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def mark_length_dynamic(vector: Tensor) -> None:
     """Do what `torch._dynamo.maybe_mark_dynamic(vector, 0)` does, without its slow import."""
     vector.__dict__.update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
