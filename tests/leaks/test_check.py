@@ -220,7 +220,7 @@ GENERATOR = torch.Generator()
         ({"inputs": torch.zeros(0, 6)}, ValueError, "inputs has shape"),
         ({"inputs": {"input_ids": X}}, TypeError, "inputs must hold numbers"),
         ({"inputs": torch.zeros(1, 2**15 + 1)}, ValueError, r"limit is 2\*\*15"),
-        ({"mask": None}, TypeError, "mask is NoneType"),
+        ({"mask": None}, TypeError, "mask is a NoneType"),
         ({"mask": torch.ones(2, 6)}, TypeError, "ks.padding"),
         ({"mask": torch.ones(2, 6, 6, dtype=torch.bool)}, ValueError, r"mask\[:, None\]"),
         ({"mask": ks.causal(5)}, ValueError, "6 queries and 6 keys"),

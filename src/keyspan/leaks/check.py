@@ -11,7 +11,7 @@ from keyspan.leaks.allowed import allowed_by
 from keyspan.leaks.probe import LeakProbe, Progress
 from keyspan.leaks.report import LeakReport
 from keyspan.leaks.search import MAX_LEAKS, Search
-from keyspan.mask.arguments import as_tensor, integer
+from keyspan.mask.arguments import as_tensor, bool_mask, integer
 from keyspan.mask.core import Mask, fits
 
 _MAX_CHECKED_LENGTH = 2**15
@@ -127,17 +127,7 @@ def _read_inputs(value: Any) -> Tensor:
 
 def _read_square_mask(mask: Any, inputs: Tensor) -> Mask:
     if not isinstance(mask, Mask):
-        if mask is None or (cells := as_tensor("mask", mask)).dtype != torch.bool:
-            raise TypeError(
-                f"mask is {getattr(mask, 'dtype', type(mask).__name__)}. Pass a Mask, such as "
-                "ks.causal(length), ks.padding(attention_mask) or Mask.from_dense(allowed)."
-            )
-        if cells.ndim not in (2, 4):
-            raise ValueError(
-                f"mask has shape {tuple(cells.shape)}. Pass (length, length), or mask[:, None] "
-                "for one mask per sequence."
-            )
-        mask = Mask.from_dense(cells)
+        mask = Mask.from_dense(bool_mask("mask", mask, (2, 4)))
     batch, length = inputs.shape[:2]
     if not fits(mask.shape, (batch, max(mask.shape[1], 1), length, length)):
         raise ValueError(
