@@ -1,7 +1,8 @@
 """An encoder-decoder learns to turn dates in words into ISO form, from ragged batches.
 
 Run it with `--no-causal` to see why a decoder needs its mask: it learns to copy the next
-character from its input, so the training loss collapses and decoding fails.
+character from its input, so the training loss collapses and decoding fails. It needs
+Matplotlib, to save a heat map of the attention from the answer to the question.
 """
 
 import argparse
@@ -124,10 +125,24 @@ def beam_search(model, source, width=4):
     return decode(tokens[::width, 1:])
 
 
+@torch.no_grad()
+def save_heat_map(model, source, answer, path):
+    """Draw which letters of `source` each head reads, as the decoder writes `answer`."""
+    tokens = encode([source])
+    with ks.nn.record_weights(model) as weights:
+        model.write(encode([f"^{answer}"]), tokens, model.read(tokens))
+    cross = weights["decoder.layers.0.multihead_attn"]
+    figure = ks.plot.attention_weights(
+        cross, None, labels=list(source), query_labels=list(f"{answer}$")
+    )
+    figure.savefig(path)
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1500, help="training steps")
     parser.add_argument("--causal", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--heat-map", default="attention.png", help="the picture to write")
     options = parser.parse_args(arguments)
     random.seed(0)
     torch.manual_seed(0)
@@ -140,6 +155,8 @@ def main(arguments=None):
         print(f"{name}: {right / len(targets):.1%} exact on {len(targets)} held-out dates")
     for source, answer in zip(sources[:5], answers[:5], strict=True):
         print(f"{source:>44} -> {answer}")
+    save_heat_map(model, sources[0], targets[0], options.heat_map)
+    print(f"heat map: {options.heat_map}")
 
 
 if __name__ == "__main__":

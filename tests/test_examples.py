@@ -1,6 +1,13 @@
 import re
 
+import pytest
+
 from examples import packed_documents, translate_dates
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def run(example, capsys, *arguments):
@@ -10,10 +17,11 @@ def run(example, capsys, *arguments):
     return {name: float(number) for name, number in found}
 
 
-def test_dates_are_translated_greedily_and_with_beams(capsys):
+def test_dates_are_translated_greedily_and_with_beams(capsys, tmp_path):
     printed = run(translate_dates, capsys, "--steps", "500")
     assert printed["greedy"] > 80
     assert printed["beams"] > 80
+    assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_without_the_causal_mask_the_loss_collapses_and_decoding_fails(capsys):

@@ -1,9 +1,13 @@
 import copy
+import io
 import math
+import pickle
+import random
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import keyspan as ks
 from keyspan.nn import Decoder, KVCache, MultiheadAttention, Rotary
@@ -23,7 +27,6 @@ from tests.nn.models import (
 )
 
 CHUNKS = [[1] * 7, [7], [4, 1, 0, 2], [2, 5]]
-STRICT = ks.causal(7, offset=-1)  # token 0 sees nothing, and only later tokens see it
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
@@ -40,48 +43,124 @@ def test_cached_decoding_equals_the_full_pass(padded, sizes, mode):
         close(gradients(out, model, x, memory), gradients(expected, model, x, memory))
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_under_any_masks_even_where_only_a_later_call_sees_a_token(seed):
-    torch.manual_seed(seed)
-    model, x, memory = decoder(rotary=Rotary()), tokens(KEEP), tokens(MEMORY_KEEP)
-    options = {"mask": random_mask(5, 7, 7), "memory_mask": random_mask(5, 7, 5)}
-    options["positions"] = torch.randint(50, (5, 7))
-    sees = (options["mask"] & ks.causal(7)).row_counts().any(1).expand(5, 7)
-    expected = model(x, memory, **options)[sees]
-    with torch.set_grad_enabled(seed % 3 == 0):
-        out = in_steps(model, x, CHUNKS[seed % 4], memory, **options)[sees]
-    close(out, expected)
-    if out.requires_grad:
-        close(gradients(out, model, x, memory), gradients(expected, model, x, memory))
+class Decoding:
+    """A cache, beside all that a full pass over the same tokens takes."""
 
+    LENGTH = 40
 
-@pytest.mark.parametrize("seed", range(20))
-@torch.no_grad()
-def test_any_run_of_steps_reorders_and_crops(seed):
-    torch.manual_seed(seed)
-    model, cache = decoder(rotary=Rotary()), KVCache()
-    x, memory = torch.randn(4, 40, DIM), torch.randn(4, 5, DIM)
-    mask, memory_mask = random_mask(4, 40, 40), random_mask(4, 40, 5)
-    for _ in range(8):
-        start, size = cache.length, int(torch.randint(1, 6, ()))
-        x[:, start:] = torch.randn_like(x[:, start:])
-        out = in_steps(model, x.clone(), [size], memory, mask, memory_mask, cache)
+    def __init__(self, rng):
+        self.rng, self.cache = rng, KVCache()
+        self.model = decoder(kv_heads=rng.choice([2, 4]), rotary=Rotary())
+        self.x, self.memory = torch.randn(4, self.LENGTH, DIM), torch.randn(4, 5, DIM)
+        self.positions = torch.randint(50, (4, self.LENGTH))
+        self.memory_mask = random_mask(4, self.LENGTH, 5)
+        keep = torch.rand(4, self.LENGTH) < 0.7
+        self.mask = ks.causal(self.LENGTH) & rng.choice(
+            [
+                ks.full(self.LENGTH),
+                ks.padding(keep),
+                ks.padding(keep, rows=True) & ks.window(self.LENGTH, left=3, right=0),
+                random_mask(4, self.LENGTH, self.LENGTH),
+            ]
+        )
+        self.skipped = torch.zeros(4, self.LENGTH, dtype=torch.bool)
+
+    def call(self, size, model=None, memory=None):
+        memory = self.memory if memory is None else memory
+        options = self.mask, self.memory_mask, self.cache, self.positions
+        return in_steps(model or self.model, self.x, [size], memory, *options)
+
+    def step(self):
+        start, size = self.cache.length, self.rng.choice([0, 1, 1, 2, 3])
         rows = slice(start, start + size)
-        sees = (mask & ks.causal(40)).row_counts().any(1).expand(len(x), 40)[:, rows]
-        close(out[sees], model(x, memory, mask=mask, memory_mask=memory_mask)[:, rows][sees])
-        order = torch.randint(len(x), (int(torch.randint(1, 6, ())),))
-        cache.reorder(order)
-        x, memory, mask, memory_mask = x[order], memory[order], mask[order], memory_mask[order]
-        cache.crop(max(0, cache.length - int(torch.randint(3, ()))))
+        self.x = torch.cat([self.x[:, :start], torch.randn_like(self.x[:, start:])], 1)
+        cells = self.mask.to_dense().any(1).expand(len(self.x), -1, -1)[:, rows]
+        if (cells.any(1) & self.skipped)[:, :start].any():
+            with pytest.raises(ValueError, match="rows=False"):
+                self.call(size)
+            return
+        out = self.call(size, memory=self.rng.choice([self.memory, self.memory.clone()]))
+        real = cells.any(2) | cells.any(1)[:, rows]
+        self.skipped[:, rows] = ~real
+        masks = {"mask": self.mask, "memory_mask": self.memory_mask}
+        expected = self.model(self.x, self.memory, positions=self.positions, **masks)
+        close(out, expected[:, rows] * real[..., None])
+
+    def reorder(self):
+        order = torch.randint(len(self.x), (self.rng.randint(1, 5),))
+        self.cache.reorder(order)
+        for name in ("x", "memory", "positions", "mask", "memory_mask", "skipped"):
+            setattr(self, name, getattr(self, name)[order])
+
+    def crop(self):
+        self.cache.crop(max(0, self.cache.length - self.rng.randrange(3)))
+
+    def fork(self):
+        self.cache = self.rng.choice([copy.copy, copy.deepcopy])(self.cache)
+
+    def copy_with_the_model(self):
+        if self.rng.random() < 0.5:
+            self.model, self.cache = copy.deepcopy((self.model, self.cache))
+        else:
+            self.cache, self.model = copy.deepcopy((self.cache, self.model))
+
+    def misuse(self):
+        if not self.cache.length:
+            return
+        wrong = [{"model": copy.deepcopy(self.model)}, {"memory": self.memory + 1}]
+        with pytest.raises(ValueError, match=r"KVCache|rows=False"):
+            self.call(1, **self.rng.choice(wrong))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_sequence_of_calls_equals_the_full_pass_or_is_refused(seed):
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    run = Decoding(rng)
+    others = [run.reorder, run.crop, run.fork, run.copy_with_the_model, run.misuse]
+    for _ in range(10):
+        with rng.choice([torch.no_grad, torch.no_grad, torch.enable_grad])():
+            run.step()
+            rng.choice(others)()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gradients_are_right_where_only_a_later_call_sees_some_memory(seed):
+    torch.manual_seed(seed)
+    model, x, memory = decoder(), tokens(KEEP), tokens(MEMORY_KEEP)
+    options = {"mask": ks.padding(KEEP, rows=True), "memory_mask": random_mask(5, 7, 5)}
+    out, expected = (
+        in_steps(model, x, CHUNKS[seed % 4], memory, **options),
+        model(x, memory, **options),
+    )
+    close(gradients(out, model, x, memory), gradients(expected, model, x, memory))
+
+
+@pytest.mark.parametrize("arrangement", ["stack", "one cache", "a cache each"])
+@pytest.mark.parametrize("later", [None, ks.padding(torch.ones(5, 4), 1)])
+def test_a_call_that_sees_a_skipped_token_is_refused(arrangement, later):
+    model, x, caches = decoder(), tokens(KEEP), [KVCache(), KVCache()]
+    parts = [model] if arrangement == "stack" else model.layers
+
+    def run(x, mask):
+        for depth, part in enumerate(parts):
+            x = part(x, mask=mask, cache=caches[depth if arrangement == "a cache each" else 0])
+
+    run(x[:, :3], ks.padding(KEEP[:, :3], rows=True))
+    with pytest.raises(ValueError, match=r"slot 0 of sequence 2.*rows=False"):
+        run(x[:, 3:4], later)
 
 
 @torch.no_grad()
-def test_a_skipped_token_does_not_follow_later_changes_to_the_input():
-    model, x, cache = decoder(), tokens(KEEP), KVCache()
-    first = x[:, :1].clone()
-    assert not model(first, mask=STRICT[:, :, :1, :1], cache=cache).any()
-    first.zero_()
-    close(in_steps(model, x, [6], mask=STRICT, cache=cache), model(x, mask=STRICT)[:, 1:])
+def test_a_step_with_a_finished_beam_takes_as_many_operators_late_as_early():
+    model, cache, counts = decoder(depth=1), KVCache(), []
+    for length in range(1, 13):
+        with torch.profiler.profile() as profile:
+            mask = ks.valid_lengths([length, 1], 1, length, rows=True)
+            model(torch.randn(2, 1, DIM), mask=mask, cache=cache)
+            cache.reorder([0, 1])
+        counts.append(len(profile.events()))
+    assert counts[-1] == counts[3]
 
 
 def test_gradients_are_right_after_a_crop_and_a_step_without_them():
@@ -142,8 +221,70 @@ def test_one_cache_serves_modules_that_are_stacked_by_hand():
     options = masks()
     options["mask"] &= ks.causal(7)
     close(in_steps(model, x, [3, 1, 3], memory, **options), model(x, memory, **options))
-    with pytest.raises(ValueError, match=r"slot 0.*ks\.nn\.Decoder"):
-        in_steps(model, x, [1, 1], memory, STRICT, options["memory_mask"])
+
+
+@pytest.mark.parametrize("length", [1, 6])
+@pytest.mark.parametrize("order", ["AA", "AAB", "ABA", "ABAB", "SS"])
+def test_a_module_that_is_used_twice_by_hand_is_refused(order, length):
+    stack, cache, x = decoder(), KVCache(), torch.randn(2, length, DIM)
+    parts = dict(zip("ABS", [*stack.layers, stack], strict=True))
+    with pytest.raises(ValueError, match="used twice"):  # noqa: PT012
+        for name in order:
+            x = parts[name](x, cache=cache)
+    assert cache.length == length
+
+
+def test_outputs_may_be_fed_back_as_the_next_tokens():
+    model, cache, inputs = decoder(), KVCache(), [torch.randn(2, 1, DIM)]
+    inputs.append(model(inputs[0], cache=cache).clone())
+    inputs += [model(inputs[1], cache=cache)]
+    close(model(inputs[2], cache=cache), model(torch.cat(inputs, 1))[:, 2:])
+
+
+def test_stacks_share_a_cache_only_in_a_chain():
+    first, second, x, cache = decoder(), decoder(), tokens(KEEP), KVCache()
+    outs = [second(first(chunk, cache=cache), cache=cache) for chunk in x.split([1, 6], 1)]
+    close(torch.cat(outs, 1), second(first(x)))
+    cache.crop(0)
+    first(x[:, :1], cache=cache)
+    with pytest.raises(ValueError, match="none of this module"):
+        second(x[:, 1:2], cache=cache)
+
+
+def test_layers_in_another_order_are_refused():
+    model, x, cache, shared = decoder(depth=3), tokens(KEEP), KVCache(), KVCache()
+    a, b, c = model.layers
+    model(x[:, :3], cache=cache)
+    for layers in [b, a, c], [a, b], [a, b, c, a], [a, b, copy.deepcopy(c)]:
+        model.layers = nn.ModuleList(layers)
+        with pytest.raises(ValueError, match="not those that filled the cache"):
+            model(x[:, 3:], cache=cache)
+    b(a(x[:, :3], cache=shared), cache=shared)
+    with pytest.raises(ValueError, match="order of the first step"):
+        b(x[:, 3:], cache=shared)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_only_the_memory_that_filled_the_cache_passes(mode):
+    with mode():
+        model, x, cache = decoder(), tokens(KEEP), KVCache()
+        memory = tokens(MEMORY_KEEP, math.nan).detach()
+        mask = ks.padding(MEMORY_KEEP, 1)
+        for same in memory, memory.clone(), memory.mT.contiguous().mT, memory:
+            model(x[:, :1], same, memory_mask=mask, cache=cache)
+        memory[0, 0, 0] += 1
+        for other in memory, memory.flip(0), None:
+            with pytest.raises(ValueError, match="not the one that filled"):
+                model(x[:, :1], other, cache=cache)
+        assert cache.length == 4
+
+
+def test_a_cache_is_not_saved_but_its_model_is():
+    model, x, cache = decoder(), tokens(KEEP), KVCache()
+    model(x, cache=cache)
+    with pytest.raises(TypeError, match="deepcopy"):
+        torch.save(cache, io.BytesIO())
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
 @torch.no_grad()
@@ -179,10 +320,10 @@ def test_a_refused_or_interrupted_call_changes_nothing():
     model(x[:, :3], memory, cache=cache)
     step = -x[:, 3:5]
     for call, words in [
-        (lambda: model(step, memory, mask=ks.causal(2), cache=cache), r"must fit \(5, 4, 2, 5\)"),
+        (lambda: model(step, memory, mask=ks.causal(2), cache=cache), r"\(5, 4, 2, 5\)"),
         (lambda: model(step[:2], memory[:2], cache=cache), "2 sequences but the cache holds 5"),
-        (lambda: model(step, memory[:, :4], cache=cache), "4 tokens but the cache holds 5"),
-        (lambda: model(step, memory.double(), cache=cache), "memory is torch.float64"),
+        (lambda: model(step, memory[:, :4], cache=cache), "not the one that filled"),
+        (lambda: model(step.double(), memory, cache=cache), "x is torch.float64"),
         (lambda: decoder()(step, cache=cache), "none of this module"),
         (lambda: model(step, cache={}), "cache is a dict"),
         (lambda: cache.reorder([0, 5]), "indices holds 5"),

@@ -91,13 +91,24 @@ def test_self_attention(bias):
 @pytest.mark.parametrize("width", [DIM, 6])
 def test_cross_attention_from_a_module_that_is_not_batch_first(width):
     theirs = stirred(nn.MultiheadAttention(DIM, HEADS, kdim=width, vdim=width))
-    ours, x, memory = MultiheadAttention.from_torch(theirs), tokens(KEEP), torch.randn(5, 5, width)
+    ours = MultiheadAttention.from_torch(theirs, batch_first=True)
+    x, memory = tokens(KEEP), torch.randn(5, 5, width)
     inputs = (y.transpose(0, 1) for y in (x, memory, memory))
     expected = theirs(*inputs, ~MEMORY_KEEP, need_weights=False)[0].transpose(0, 1)
     out = ours(x, memory, mask=ks.padding(MEMORY_KEEP, 7))
     assert list(ours.state_dict()) == list(theirs.state_dict())
     close(out, expected)
     close(gradients(out, ours, x), gradients(expected, theirs, x))
+
+
+@pytest.mark.parametrize("kind", [MultiheadAttention, EncoderLayer, DecoderLayer, Encoder, Decoder])
+def test_a_length_first_module_is_refused_unless_the_caller_says_batch_first(kind):
+    stack = torch_encoder(batch_first=False)
+    layer, x = stack.layers[0], tokens(KEEP)
+    theirs = {MultiheadAttention: layer.self_attn, Encoder: stack, Decoder: stack}.get(kind, layer)
+    with pytest.raises(ValueError, match="batch_first=True"):
+        kind.from_torch(theirs)
+    assert kind.from_torch(theirs, batch_first=True)(x).shape == x.shape
 
 
 def test_a_torch_state_dict_loads_into_modules_built_with_defaults():
@@ -140,7 +151,7 @@ def test_settings_carry_over_and_nothing_is_shared_or_drawn():
 @pytest.mark.parametrize("option", [{"add_bias_kv": True}, {"add_zero_attn": True}, {"kdim": 4}])
 def test_what_cannot_be_matched_is_refused_by_name(option):
     with pytest.raises(ValueError, match=next(iter(option))):
-        MultiheadAttention.from_torch(nn.MultiheadAttention(DIM, HEADS, **option))
+        MultiheadAttention.from_torch(nn.MultiheadAttention(DIM, HEADS, batch_first=True, **option))
 
 
 def test_modules_that_compute_something_else_are_refused():
@@ -152,7 +163,7 @@ def test_modules_that_compute_something_else_are_refused():
         EncoderLayer.from_torch(torch_layer(Gated))
     with pytest.raises(TypeError, match=r"Pass a torch\.nn\.TransformerEncoderLayer"):
         EncoderLayer.from_torch(torch_layer(nn.TransformerDecoderLayer))
-    normed = nn.MultiheadAttention(DIM, HEADS)
+    normed = nn.MultiheadAttention(DIM, HEADS, batch_first=True)
     nn.utils.parametrizations.weight_norm(normed, "in_proj_weight")
     with pytest.raises(ValueError, match="in_proj_weight"):
         MultiheadAttention.from_torch(normed)

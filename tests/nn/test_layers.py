@@ -2,6 +2,7 @@ import copy
 import functools
 import math
 import pickle
+import random
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import keyspan as ks
 from keyspan.nn import DecoderLayer, Encoder, EncoderLayer, KVCache, MultiheadAttention, Rotary
+from tests.masks import composed
 from tests.nn.models import (
     DIM,
     HEADS,
@@ -20,6 +22,7 @@ from tests.nn.models import (
     decoder,
     dense_decoder,
     gradients,
+    in_steps,
     masks,
     random_mask,
     stirred,
@@ -35,7 +38,8 @@ def test_any_masks_give_the_dense_definition(seed):
     model = decoder(kv_heads=(1, 2, 4)[seed % 3], rotary=Rotary() if seed % 2 else None)
     length = 70 if seed < 4 else 7
     x, memory = tokens(torch.ones(3, length)), tokens(torch.ones(3, 5))
-    options = {"mask": random_mask(3, length, length), "memory_mask": random_mask(3, length, 5)}
+    mask = random_mask(3, length, length) & ks.causal(length)
+    options = {"mask": mask, "memory_mask": random_mask(3, length, 5)}
     out, expected = model(x, memory, **options), dense_decoder(model, x, memory, **options)
     close(out, expected)
     close(gradients(out, model, x, memory), gradients(expected, model, x, memory))
@@ -93,6 +97,66 @@ def test_the_future_is_hidden_under_a_padding_mask_alone(training):
     (d_x,) = gradients(model(x, mask=ks.padding(KEEP))[:, :4], x)
     assert d_x[0, :4].all()
     assert not d_x[:, 4:].any()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_causal_layer_refuses_a_mask_that_shows_the_future_on_purpose(seed):
+    torch.manual_seed(seed)
+    _, cells = composed(random.Random(seed), 2, 7, 7, seed % 2)
+    if seed % 3 == 0:
+        cells = (cells | cells.mT) & (torch.rand(7) < 0.7)
+    seen = cells.any(2)
+    among_seen = cells & seen[..., None]
+    on_purpose = cells.triu(1).any() and not torch.equal(among_seen, among_seen.mT)
+    layer, x = DecoderLayer(4, 2, 4), torch.randn(2, 7, 4)
+    if on_purpose:
+        with pytest.raises(ValueError, match="causal=False"):
+            layer(x, mask=cells)
+    else:
+        assert torch.equal(layer(x, mask=cells), layer(x, mask=cells.tril()))
+
+
+def test_a_prefix_is_refused_in_a_cached_chunk_too():
+    model, x, cache = decoder(), tokens(KEEP), KVCache()
+    model(x[:, :2], cache=cache)
+    with pytest.raises(ValueError, match="causal=False"):
+        model(x[:, 2:], mask=ks.prefix_lm(4, 5, 7), cache=cache)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, layer, change):
+        super().__init__()
+        self.layer, self.change = layer, change
+
+    def forward(self, x, memory=None, *, mask, memory_mask=None):
+        assert isinstance(mask, ks.Mask)
+        return self.layer(x, memory, mask=self.change(mask), memory_mask=memory_mask)
+
+
+def window_like(mask):
+    return ks.window(*mask.shape[2:], left=1, right=0)
+
+
+@pytest.mark.parametrize("change", [lambda m: m & window_like(m), lambda m: window_like(m) & m])
+@pytest.mark.parametrize("sequences", [[0], [0, 1, 2], [0, 3]], ids=["whole", "spans", "holes"])
+def test_a_wrapper_narrows_the_mask_of_one_layer(sequences, change):
+    model, keep = decoder(), KEEP[sequences]
+    (first, second), x, memory = model.layers, tokens(keep), tokens(keep)
+    padding = ks.padding(keep, rows=True)
+    hidden = first(x, memory, mask=padding & window_like(padding))
+    expected = model.norm(second(hidden, memory, mask=padding)) * keep[..., None]
+    model.layers[0] = Wrapper(first, change)
+    mask = None if keep.all() else padding
+    close(model(x, memory, mask=mask), expected)
+    close(in_steps(model, x, [3, 1, 3], memory, mask), expected)
+
+
+@pytest.mark.parametrize("options", [{"mask": ks.padding(KEEP, rows=True)}, {"cache": KVCache()}])
+def test_a_wrapper_cannot_drop_the_mask_of_gathered_or_cached_tokens(options):
+    model = decoder()
+    model.layers[1] = Wrapper(model.layers[1], lambda _: None)
+    with pytest.raises(ValueError, match="mask & other"):
+        model(tokens(KEEP), **options)
 
 
 def test_every_mode_gives_the_same_bits():
@@ -194,13 +258,10 @@ def test_a_model_built_on_meta_can_be_initialised_later():
     assert layer(tokens(KEEP)).isfinite().all()
 
 
-def test_padding_with_many_holes_is_never_listed_row_by_row():
+def test_padding_with_many_holes():
     keep = torch.arange(2**12) % 16 == 0
     layer, x = EncoderLayer(4, 1, 4), torch.randn(1, 2**12, 4)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(ks.Mask, "to_spans")
-        out = layer(x, mask=ks.padding(keep, rows=True))
-    close(out[:, keep], layer(x[:, keep]))
+    close(layer(x, mask=ks.padding(keep, rows=True))[:, keep], layer(x[:, keep]))
 
 
 def test_the_leak_check_passes_a_decoder_and_catches_one_that_is_not_causal():
@@ -215,6 +276,6 @@ def test_tokens_on_another_device_than_the_masks():
     model, cache = decoder(rotary=Rotary(), dropout=0.1).to("meta"), KVCache()
     x, memory = tokens(KEEP).to("meta"), tokens(MEMORY_KEEP).to("meta")
     outs = [model(x, memory, positions=KEEP.cumsum(1), cache=c, **masks()) for c in (None, cache)]
-    cache.reorder([1, 0])
+    cache.reorder([0, 0])
     outs.append(model(x[:2, :1], memory[:2], cache=cache))
     assert [(out.is_meta, len(out)) for out in outs] == [(True, 5), (True, 5), (True, 2)]

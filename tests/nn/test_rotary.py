@@ -50,5 +50,5 @@ def test_any_function_gets_the_slots_of_the_real_tokens():
 
 @pytest.mark.parametrize("dim", [3, 6])
 def test_a_dim_that_does_not_fit_a_head_is_refused(dim):
-    with pytest.raises(ValueError, match=f"turn {dim} of a head's 4"):
+    with pytest.raises(ValueError, match=f"rotate {dim} of a head's 4"):
         decoder(rotary=Rotary(dim=dim))(tokens(KEEP))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 
 import pytest
 import torch
@@ -121,6 +122,35 @@ def test_checkpointing_replays_dropout(part, reentrant):
         step(lambda *a: checkpoint(run, *a, use_reentrant=reentrant) if whole else run(*a)),
         expected,
     )
+
+
+def test_a_compilation_in_another_thread_changes_no_gradient():
+    model, x, started, finish = (
+        decoder(dropout=0.3),
+        tokens(KEEP),
+        threading.Event(),
+        threading.Event(),
+    )
+
+    def slow_backend(graph, _):
+        started.set()
+        finish.wait(60)
+        return graph
+
+    def forward():
+        torch.manual_seed(2)
+        return checkpoint(model, x, mask=ks.padding(KEEP, rows=True), use_reentrant=False)
+
+    expected, out = gradients(forward(), x), forward()
+    thread = threading.Thread(target=torch.compile(lambda y: y + 1, backend=slow_backend), args=[x])
+    thread.start()
+    try:
+        assert started.wait(60)
+        got = gradients(out, x)
+    finally:
+        finish.set()
+        thread.join()
+    assert torch.equal(got[0], expected[0])
 
 
 def test_checkpointed_layers_with_a_cache():

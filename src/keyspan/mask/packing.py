@@ -78,7 +78,7 @@ class Packing:
         token_slots = np.flatnonzero(self._real)
         slot_tokens = np.full((batch, length), -1)
         self._sharing = None
-        if id_table is not None and batch > 1 and all(map(_hides_future, rows)):
+        if id_table is not None and batch > 1 and all(map(hides_future, rows)):
             self._sharing = _share_prefixes(id_table[self._real], rows, self._real.sum(1))
         if self._sharing is None:
             slot_tokens[self._real] = np.arange(len(token_slots))
@@ -279,7 +279,8 @@ class _Sharing(NamedTuple):
     sources: Array  # for each token, one of its slots
 
 
-def _hides_future(rows: Spans) -> bool:
+def hides_future(rows: Spans) -> bool:
+    """Return whether no row of a square mask sees a key after its own."""
     source = rows.pool if isinstance(rows, Shared) else rows
     last_ends = source.ends[source.first[1:] - 1]
     if isinstance(rows, Shared):
@@ -319,9 +320,9 @@ def _prefix_tree(signatures: Array, lengths: Array) -> _Sharing:
     filled = depths < lengths[:, None]
     # Sequences are sorted as strings of bytes, which is their order as numbers in big-endian.
     # A sequence ends in the largest value, which no row label has.
-    table = np.full((batch, len(depths), width), -1, ">i8")
-    table[filled] = signatures
-    table = table.reshape(batch, -1)
+    padded = np.full((batch, len(depths), width), -1, ">i8")
+    padded[filled] = signatures
+    table = padded.reshape(batch, -1)
     order = table.view(f"V{table[0].nbytes}").ravel().argsort(kind="stable")
 
     table = table.view(np.int64)[order]
@@ -396,7 +397,7 @@ def _run_starts(tokens: Array) -> Array:
 def _agrees(rows: Spans, sharing: _Sharing, lengths: Array) -> bool:
     """Whether slots that share a token would also share it under the mask `rows`."""
     labels = _row_labels(rows, lengths)
-    return _hides_future(rows) and np.array_equal(labels, labels[sharing.sources[sharing.tokens]])
+    return hides_future(rows) and np.array_equal(labels, labels[sharing.sources[sharing.tokens]])
 
 
 def _merge_rows(rows: Spans, sharing: _Sharing) -> Spans:

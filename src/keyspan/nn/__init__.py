@@ -1,6 +1,6 @@
 """Transformer layers that cannot leak and spend nothing on padding."""
 
-from keyspan.nn.attention import MultiheadAttention
+from keyspan.nn.attention import MultiheadAttention, record_weights
 from keyspan.nn.cache import KVCache
 from keyspan.nn.layers import DecoderLayer, EncoderLayer
 from keyspan.nn.rotary import Rotary
@@ -14,4 +14,5 @@ __all__ = [
     "KVCache",
     "MultiheadAttention",
     "Rotary",
+    "record_weights",
 ]

@@ -1,6 +1,7 @@
-"""`MultiheadAttention`."""
+"""`MultiheadAttention`, and the recording of its weights."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any, Self, TypeAlias
 
@@ -11,13 +12,12 @@ from torch.nn.functional import linear
 from keyspan.mask.arguments import Ints, integer
 from keyspan.mask.core import Mask
 from keyspan.nn.cache import KVCache
-from keyspan.nn.conversion import Copies, check_kind, copy_parameters
-from keyspan.nn.driver import drive, drive_cross, eager_with
-from keyspan.nn.inputs import Needs
+from keyspan.nn.conversion import Copies, check_kind, check_layout, copy_parameters
+from keyspan.nn.driver import LOST_ROUTE, Traits, drive, drive_cross, eager_with
 from keyspan.nn.route import Route
 
-AnyMask: TypeAlias = Mask | Tensor | Route | None
-Turn: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+AnyMask: TypeAlias = Mask | Tensor | None
+PositionEncoding: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class MultiheadAttention(nn.Module):
@@ -37,6 +37,9 @@ class MultiheadAttention(nn.Module):
     torch.Size([3, 5, 8])
     """
 
+    # While `record_weights` is open: each of its dictionaries, and this module's name there.
+    _recordings: tuple[tuple[dict[str, Tensor], str], ...] = ()
+
     def __init__(
         self,
         dim: int,
@@ -45,7 +48,7 @@ class MultiheadAttention(nn.Module):
         kv_heads: int | None = None,
         dropout: float = 0.0,
         bias: bool = True,
-        rotary: Turn | None = None,
+        rotary: PositionEncoding | None = None,
         memory_dim: int | None = None,
     ) -> None:
         super().__init__()
@@ -56,7 +59,7 @@ class MultiheadAttention(nn.Module):
         self.dropout, self.rotary = float(dropout), rotary
         dim, self.kv_dim = self.dim, self.dim // self.heads * self.kv_heads
         # The names and shapes are those of torch.nn, and saved state dicts depend on them.
-        joint = self.memory_dim == dim
+        joint = self.memory_dim == dim  # one matrix projects q, k and v
         self.in_proj_weight = _parameter(joint, dim + 2 * self.kv_dim, dim)
         self.q_proj_weight = _parameter(not joint, dim, dim)
         self.k_proj_weight = _parameter(not joint, self.kv_dim, self.memory_dim)
@@ -73,8 +76,13 @@ class MultiheadAttention(nn.Module):
             nn.init.zeros_(self.out_proj.bias)
 
     @classmethod
-    def from_torch(cls, module: nn.MultiheadAttention) -> Self:
-        """A copy of a `torch.nn.MultiheadAttention`. It is batch first, whatever `module` is."""
+    def from_torch(cls, module: nn.MultiheadAttention, *, batch_first: bool = False) -> Self:
+        """Return a copy of a `torch.nn.MultiheadAttention`.
+
+        The copy is always batch first. A length-first `module` is refused unless `batch_first=True`
+        confirms that the copy will be called with `(batch, length, dim)`.
+        """
+        check_layout(module, batch_first)
         return cls._from_torch(module, {})
 
     @classmethod
@@ -109,60 +117,111 @@ class MultiheadAttention(nn.Module):
     ) -> Tensor:
         """Attend from `(batch, length, dim)` tokens to `memory`, or else to themselves."""
         if isinstance(mask, Route):
-            return eager_with(mask.window, self._body)(x, memory, mask)
-        needs = Needs(self.dim, self.heads, self.memory_dim, self.rotary is not None)
+            if cache is not None or positions is not None:
+                raise ValueError(LOST_ROUTE)
+            return eager_with(mask.store, self._body)(x, memory, mask)
+        traits = Traits(self.dim, self.heads, self.memory_dim, self.rotary is not None)
         if memory is None:
-            inputs = x, None, mask, None, positions, cache
-            return eager_with(cache, drive)(self, self._body, needs, *inputs)
+            run = eager_with(cache, drive)
+            return run(self, self._body, traits, x, mask=mask, cache=cache, positions=positions)
         if self.rotary is not None or positions is not None:
             raise ValueError(
                 "memory is given, but rotary and positions are for self-attention. "
                 "Use a module without rotary, and leave positions out."
             )
-        return eager_with(cache, drive_cross)(self, self._body, needs, x, memory, mask, cache)
+        run = eager_with(cache, drive_cross)
+        return run(self, self._body, traits, x, memory=memory, mask=mask, cache=cache)
 
-    def _body(self, x: Tensor, memory: Tensor | None, route: Route, _: object = None) -> Tensor:
-        parts = self._project_self(x) if memory is None else self._project_cross(x, memory)
-        size = self.dim // self.heads
-        q, k, v = (torch.unflatten(part, 2, (part.shape[2] // size, size)) for part in parts)
+    def _body(self, x: Tensor, memory: Tensor | None, route: Route, _: None = None) -> Tensor:
+        if memory is None:
+            q, k, v = self._project_self(x)
+        else:
+            q, k, v = self._project_cross(x, None if route.keys is None else memory)
         if self.rotary is not None and route.positions is not None:
-            turned = self.rotary(q.transpose(1, 2), k.transpose(1, 2), route.positions)
-            q, k = (part.transpose(1, 2).to(v.dtype) for part in turned)
-        out = route.attend(q, k, v, self.dropout if self.training else 0.0, self)
+            rotated = self.rotary(q.transpose(1, 2), k.transpose(1, 2), route.positions)
+            q, k = (part.transpose(1, 2).to(v.dtype) for part in rotated)
+        weights: list[Tensor] | None = [] if self._recordings else None
+        out = route.attend(self, q, k, v, self.dropout if self.training else 0.0, weights)
+        if weights:
+            for recording, name in self._recordings:
+                recording[name] = weights[0]
         return self.out_proj(out.flatten(2))
 
-    def _project_self(self, x: Tensor) -> Sequence[Tensor]:
+    def _project_self(self, x: Tensor) -> Sequence[Any]:
+        """Return `q`, `k` and `v`, as `(batch, length, heads, dim)`."""
         weight = self.in_proj_weight
         if weight is None:
             raise ValueError(f"memory is None, but memory_dim is {self.memory_dim}. Pass memory.")
-        return self._split(_project("x", x, weight, self.in_proj_bias), 2)
+        qkv = self._project("x", x, weight, self.in_proj_bias)
+        return qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 2)
 
-    def _project_cross(self, x: Tensor, memory: Tensor) -> Sequence[Tensor]:
+    def _project_cross(self, x: Tensor, memory: Tensor | None) -> Sequence[Any]:
+        """The same, with `k` and `v` from `memory`. With no memory to project they are `None`."""
         joint, bias = self.in_proj_weight, self.in_proj_bias
-        apart: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = apart if joint is None else self._split(joint, 0)
-        biases = (None,) * 3 if bias is None else self._split(bias, 0)
-        return list(map(_project, ("x", "memory", "memory"), (x, memory, memory), weights, biases))
+        weights: Any
+        if joint is None:
+            weights = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        else:
+            weights = self._split(joint)
+        biases = (None, None, None) if bias is None else self._split(bias)
+        q = self._project("x", x, weights[0], biases[0])
+        if memory is None:
+            return q, None, None
+        k = self._project("memory", memory, weights[1], biases[1])
+        v = self._project("memory", memory, weights[2], biases[2])
+        return q, k, v
 
-    def _split(self, joint: Tensor, axis: int) -> Sequence[Tensor]:
-        """The parts for `q`, `k` and `v`."""
-        return joint.split_with_sizes([self.dim, self.kv_dim, self.kv_dim], axis)
+    def _project(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise TypeError(
+                f"{name} is {x.dtype} but the weights are {weight.dtype}. "
+                "Cast one to the other, or use torch.autocast."
+            )
+        head_dim = self.dim // self.heads
+        return torch.unflatten(linear(x, weight, bias), 2, (weight.shape[0] // head_dim, head_dim))
+
+    def _split(self, joint: Tensor) -> Sequence[Tensor]:
+        """Return the rows of a joint weight or bias that make `q`, `k` and `v`."""
+        return joint.split_with_sizes([self.dim, self.kv_dim, self.kv_dim])
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.heads}, kv_heads={self.kv_heads}, dropout={self.dropout}"
 
 
+@contextlib.contextmanager
+def record_weights(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Record the attention weights of every `ks.nn.MultiheadAttention` in `model`.
+
+    The dictionary maps a module's name to the `(batch, heads, q_len, kv_len)` weights of its last
+    call. They are those before dropout, zero at padding, and detached.
+
+    >>> import keyspan as ks
+    >>> layer = ks.nn.DecoderLayer(8, 2, 16)
+    >>> with record_weights(layer) as weights:
+    ...     out = layer(torch.randn(1, 3, 8), torch.randn(1, 5, 8))
+    >>> {name: tuple(value.shape) for name, value in weights.items()}
+    {'self_attn': (1, 2, 3, 3), 'multihead_attn': (1, 2, 3, 5)}
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    found = [(n, m) for n, m in model.named_modules() if isinstance(m, MultiheadAttention)]
+    if not found:
+        raise ValueError(
+            f"model is a {type(model).__name__} with no ks.nn.MultiheadAttention in it. Convert "
+            "torch.nn's layers with from_torch. A Hugging Face model takes output_attentions=True."
+        )
+    recording: dict[str, Tensor] = {}
+    for name, module in found:
+        module._recordings += ((recording, name),)
+    try:
+        yield recording
+    finally:
+        for _, module in found:
+            module._recordings = tuple(r for r in module._recordings if r[0] is not recording)
+
+
 def _parameter(wanted: bool, *shape: int) -> nn.Parameter | None:
     return nn.Parameter(torch.empty(shape)) if wanted else None
-
-
-def _project(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
-        raise TypeError(
-            f"{name} is {x.dtype} but the weights are {weight.dtype}. "
-            "Cast one to the other, or use torch.autocast."
-        )
-    return linear(x, weight, bias)
 
 
 def _check_options(dim: int, heads: int, kv_heads: int, dropout: object, rotary: object) -> None:

@@ -1,184 +1,268 @@
-"""The outermost module's share of a call: check, gather the real tokens, run, and scatter."""
+"""The outermost module's share of a call: check it, gather the real tokens, run, and scatter.
 
-from collections.abc import Callable
-from typing import Any
+The modules inside get the gathered tokens, and a `Route` as their mask.
+"""
 
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from keyspan.mask import builders
-from keyspan.mask.arguments import Ints
-from keyspan.mask.core import Mask
-from keyspan.nn.cache import KVCache, close_history, open_history, sharers
-from keyspan.nn.history import Call, History, Window
-from keyspan.nn.inputs import Needs, check_memory, check_tokens, read_mask, read_positions
-from keyspan.nn.route import Route
-from keyspan.nn.tokens import Tokens, only_rows, real_tokens, seeing, seen
+from keyspan import torch_internals
+from keyspan.functional import checks
+from keyspan.mask import builders, spans
+from keyspan.mask.arguments import Ints, by_sequence, integers
+from keyspan.mask.core import Mask, operand_of
+from keyspan.mask.encoding import decode, encode, untraced
+from keyspan.mask.packing import end_to_end, hides_future, real_slots
+from keyspan.mask.spans import Shape, Spans
+from keyspan.mask.spans.store import from_rows
+from keyspan.nn.cache import KVCache, Step
+from keyspan.nn.route import Route, Tokens
 
-# A module's own work: from gathered tokens, gathered memory and the route of each.
-Body = Callable[[Tensor, Tensor | None, Route, Route | None], Tensor]
+# A module's own work, from the gathered tokens, the gathered memory, and the route to each.
+Body: TypeAlias = Callable[[Tensor, Any, Route, Any], Tensor]
+
+# The outermost module that is running in this thread, if its parts cannot do without their route.
+_routing: ContextVar[nn.Module | None] = ContextVar("routing", default=None)
+
+LOST_ROUTE = (
+    "A part of a ks.nn module was called without the mask that the module handed down, which also "
+    "says where its tokens, positions and cache are. In a wrapper or hook, pass on mask and "
+    "memory_mask as they are, or narrowed as `mask & other`, and add no cache or positions."
+)
+
+
+class Traits(NamedTuple):
+    """What the driver must know of a module. With no cross-attention, `memory_dim` is `None`."""
+
+    dim: int
+    heads: int
+    memory_dim: int | None
+    rotary: bool
+    causal: bool = False
+    is_stack: bool = False
 
 
 def eager_with(cache: object, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`function`, kept out of `torch.compile` unless `cache` is `None`.
+    """Return `function`, kept out of `torch.compile` unless `cache` is `None`.
 
     What a cached call does depends on the cache's contents, so it would compile at every step.
     """
-    if cache is not None and torch.compiler.is_compiling():
+    if cache is not None and torch_internals.is_compiling():
         return torch.compiler.disable(function, reason="calls with a KVCache run eagerly")
     return function
 
 
 def drive(
-    owner: nn.Module,
+    module: nn.Module,
     body: Body,
-    needs: Needs,
+    traits: Traits,
     x: Tensor,
-    memory: Tensor | None,
-    mask: Any,
-    memory_mask: Any,
-    positions: Ints | None,
-    cache: KVCache | None,
+    *,
+    memory: Tensor | None = None,
+    mask: Any = None,
+    memory_mask: Any = None,
+    cache: KVCache | None = None,
+    positions: Ints | None = None,
 ) -> Tensor:
     """Run a `body` that has self-attention, and perhaps cross-attention."""
-    check_tokens("x", x, needs.dim)
-    batch, length = x.shape[:2]
-    history = None if cache is None else open_history(cache, owner, batch)
-    start = 0 if cache is None or history is None else _start(cache, history, length)
-    mask, real = _read_self_mask(mask, needs, (batch, needs.heads, length, start + length))
-    memory_mask = _read_memory("memory_mask", memory_mask, needs, x, memory, history)
-    numbers = read_positions(positions, x, start, needs.rotary)
-    call = Call(start, x, numbers, memory_mask, memory is not None)
-    tokens = Tokens(x, real)
-    if cache is None or history is None:
-        return _run(body, call, tokens, mask, memory, None)
-    _catch_up(body, mask, memory, history, cache)
-    history.length = start + length
-    out = _run(body, call, tokens, mask, memory, history)
-    if tokens.flags is not None:
-        history.skip(call, ~tokens.flags)
-    close_history(cache, owner, history)
+    compiling = torch_internals.is_compiling()
+    outer = None if compiling else _routing.get()
+    if outer is not None and any(part is module for part in outer.modules()):
+        raise ValueError(LOST_ROUTE)
+    _check_tokens("x", x, traits.dim)
+    batch, length, _ = x.shape
+    step = None if cache is None else Step(cache, module, x, traits.is_stack, attends_to_self=True)
+    start = 0 if step is None else step.start
+
+    shape = batch, traits.heads, length, start + length
+    given = _read_mask("mask", mask, shape)
+    mask = _add_causal(given, shape) if traits.causal and length > 1 else given
+    tokens = Tokens(x, None if given is None else real_slots(mask))
+    if step is not None:
+        step.check_skipped(mask)
+    numbers = _read_positions(positions, x, start, traits.rotary)
+    numbers = None if numbers is None else tokens.gather(numbers)
+    route = Route(mask, tokens, tokens, shape[3], None if step is None else step.writer, numbers)
+
+    memory_route = None
+    if memory is not None:
+        memory_mask = _read_memory_mask("memory_mask", memory_mask, traits, x, memory)
+        memory, memory_route = _route_to_memory(memory_mask, tokens, memory, step)
+    elif memory_mask is not None:
+        raise ValueError("memory_mask is given but memory is None. Pass both, or neither.")
+
+    needs_route = route.is_needed or positions is not None
+    if compiling or not (needs_route or (memory_route is not None and memory_route.is_needed)):
+        return tokens.scatter(body(tokens.gather(x), memory, route, memory_route))
+    reset = _routing.set(module)
+    try:
+        out = tokens.scatter(body(tokens.gather(x), memory, route, memory_route))
+    finally:
+        _routing.reset(reset)
+    if step is not None:
+        step.commit(tokens, out)
     return out
 
 
 def drive_cross(
-    owner: nn.Module,
+    module: nn.Module,
     body: Callable[[Tensor, Tensor, Route], Tensor],
-    needs: Needs,
+    traits: Traits,
     x: Tensor,
+    *,
     memory: Tensor,
     mask: Any,
     cache: KVCache | None,
 ) -> Tensor:
     """Run a `body` that has cross-attention only, where no query is known to be padding."""
-    check_tokens("x", x, needs.dim)
-    history = None if cache is None else open_history(cache, owner, x.shape[0])
-    mask = _read_memory("mask", mask, needs, x, memory, history)
-    # A query that sees nothing has no effect, but a NaN in it would reach the weights' gradient.
-    asking = Tokens(x, None if mask is None else seeing(mask))
-    route = _cross_route(mask, Tokens(x), memory, history)
-    out = body(asking.scatter(asking.gather(x)), route.keys.gather(memory), route)
-    if cache is not None and history is not None:
-        close_history(cache, owner, history)
+    _check_tokens("x", x, traits.dim)
+    step = None if cache is None else Step(cache, module, x, False, attends_to_self=False)
+    mask = _read_memory_mask("mask", mask, traits, x, memory)
+    if mask is not None:
+        # A query that sees nothing has no effect, but its NaN would reach the weights' gradient.
+        seeing = Tokens(x, mask.row_counts().any(1))
+        x = seeing.scatter(seeing.gather(x))
+    queries = Tokens(x)
+    out = body(x, *_route_to_memory(mask, queries, memory, step))
+    if step is not None:
+        step.commit(queries, out)
     return out
 
 
-def _start(cache: KVCache, history: History, length: int) -> int:
-    """The first free slot. Layers that are stacked by hand join a cache during its first step."""
-    if history.length is None and cache.length not in (0, length):
+def _route_to_memory(
+    mask: Mask | None, queries: Tokens, memory: Tensor, step: Step | None
+) -> tuple[Tensor, Route]:
+    """Gather the memory that a real token sees and no cache holds, and return it with its route."""
+    kv_len = memory.shape[1]
+    if queries.flags is not None or queries.length == 0:
+        real_rows = builders.valid_lengths(queries.all_flags() * kv_len, queries.length, kv_len)
+        mask = real_rows if mask is None else mask & real_rows
+    seen = None if mask is None else mask.key_counts().any(1)
+    keys, store = (Tokens(memory, seen), None) if step is None else step.open_memory(memory, seen)
+    gathered = memory[:, :0] if keys is None else keys.gather(memory)
+    return gathered, Route(mask, queries, keys, kv_len, store)
+
+
+# Reading the arguments
+
+
+def _check_tokens(name: str, x: object, dim: int) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.is_nested:
+        kind = type(x).__name__
+        if isinstance(x, Tensor):
+            kind = "nested tensor" if x.is_nested else f"tensor of {x.dtype}"
+        raise TypeError(f"{name} is a {kind}. Pass embedded tokens as one padded float tensor.")
+    if x.ndim != 3 or x.shape[2] != dim:
         raise ValueError(
-            f"cache holds {cache.length} tokens, but none of this module. "
-            "Give each model a KVCache of its own, from its first token on."
+            f"{name} is {tuple(x.shape)}. Pass (batch, length, {dim}): "
+            f"{name}[None] makes a batch of one sequence."
         )
-    if history.length is not None and history.length != cache.length:
-        raise ValueError(
-            f"cache holds {history.length} tokens of this module but {cache.length} of another. "
-            "Call each module once a step. After a step broke off, cache.crop(cache.length)."
-        )
-    return history.length or 0
 
 
-def _read_self_mask(
-    mask: Any, needs: Needs, shape: tuple[int, int, int, int]
-) -> tuple[Mask | None, Tensor | None]:
-    """The mask with causal added, and the flags of its real tokens."""
-    given = mask = read_mask("mask", mask, shape)
-    if needs.causal and shape[2] > 1:
-        past = builders.causal(shape[2], shape[3])
-        mask = past if given is None else given & past
-    return mask, None if given is None else real_tokens(mask)
+def _read_mask(name: str, mask: Any, shape: Shape) -> Mask | None:
+    """Return `mask` as a `Mask` on the host that fits `(batch, heads, q_len, kv_len)`."""
+    if mask is None:
+        return None
+    advice = "For torch.nn's masks, use ks.padding(~key_padding_mask) or Mask.from_blocked(mask)."
+    checked: Any = checks.read_mask(mask, shape, name=name, advice=advice)
+    if isinstance(checked, Tensor):
+        checked = Mask.from_dense(checked.expand(-1, -1, *shape[2:]))
+    return Mask(operand_of(checked), checked.shape)
 
 
-def _read_memory(
-    name: str, mask: Any, needs: Needs, x: Tensor, memory: Tensor | None, history: History | None
+def _read_memory_mask(
+    name: str, mask: Any, traits: Traits, x: Tensor, memory: Tensor
 ) -> Mask | None:
     """Check `memory`, and return the mask on it."""
-    if memory is None:
-        if mask is not None:
-            raise ValueError(f"{name} is given but memory is None. Pass both, or neither.")
+    if traits.memory_dim is None:
+        raise ValueError(
+            "memory is given, but there is no cross-attention to read it. "
+            "Pass memory=None, or build the layers with cross_attention=True."
+        )
+    _check_tokens("memory", memory, traits.memory_dim)
+    batch, length, _ = x.shape
+    if memory.shape[0] != batch:
+        raise ValueError(
+            f"memory has {memory.shape[0]} sequences but x has {batch}. "
+            "Pass both batch first. After cache.reorder(indices), pass memory[indices]."
+        )
+    return _read_mask(name, mask, (batch, traits.heads, length, memory.shape[1]))
+
+
+def _read_positions(positions: Ints | None, x: Tensor, start: int, rotary: bool) -> Tensor | None:
+    """Return the `(batch, length)` positions for a rotary encoding: by default, the slots."""
+    batch, length, _ = x.shape
+    if positions is None and not rotary:
         return None
-    check_memory(memory, x, needs.memory_dim)
-    (batch, length), size = x.shape[:2], memory.shape[1]
-    if history and history.projected is not None and history.projected.shape[1] != size:
+    if positions is None:
+        return torch.arange(start, start + length, device=x.device).expand(batch, length)
+    if not rotary:
         raise ValueError(
-            f"memory has {size} tokens but the cache holds {history.projected.shape[1]}. "
-            "Pass the same memory on every call, or start a new KVCache."
+            "positions is given, but nothing would use it. "
+            "Build the module with rotary=ks.nn.Rotary(), or leave positions out."
         )
-    return read_mask(name, mask, (batch, needs.heads, length, size))
-
-
-def _run(
-    body: Body,
-    call: Call,
-    tokens: Tokens,
-    mask: Mask | None,
-    memory: Tensor | None,
-    history: History | None,
-) -> Tensor:
-    window = Window(history.own, call.start, history.length or 0, grows=True) if history else None
-    positions = None if call.positions is None else tokens.gather(call.positions)
-    route, x = Route(mask, tokens, tokens, window, positions), tokens.gather(call.x)
-    if memory is None or not call.reads_memory:
-        return tokens.scatter(body(x, None, route, None))
-    cross = _cross_route(call.memory_mask, tokens, memory, history)
-    return tokens.scatter(body(x, cross.keys.gather(memory), route, cross))
-
-
-def _cross_route(
-    mask: Mask | None, queries: Tokens, memory: Tensor, history: History | None
-) -> Route:
-    """The route to the memory. Only what a real token sees, and no cache holds, is projected."""
-    mask = only_rows(mask, queries, memory.shape[1])
-    keys = Tokens(memory, None if mask is None else seen(mask))
-    if history is None:
-        return Route(mask, queries, keys, None)
-    wanted, held = keys.all_flags(), history.projected
-    history.projected = wanted if held is None else wanted | held
-    keys = keys if held is None else Tokens(memory, wanted & ~held)
-    return Route(mask, queries, keys, Window(history.memory, 0, keys.length, grows=False))
-
-
-def _catch_up(
-    body: Body, mask: Mask | None, memory: Tensor | None, history: History, cache: KVCache
-) -> None:
-    """Compute the tokens that earlier calls took for padding and `mask` sees after all."""
-    waiting = history.waiting
-    if waiting is None:
-        return
-    due = waiting if mask is None else waiting & seen(mask)[:, : waiting.shape[1]]
-    if not due.any():
-        return
-    if sharers(cache) > 1:
+    numbers = by_sequence("positions", integers("positions", positions))
+    if numbers.shape[0] not in (1, batch) or numbers.shape[1] != length:
         raise ValueError(
-            f"mask sees slot {int(due.nonzero()[0, 1])}, which was padding in an earlier call, so "
-            "one layer handed zeros to the next there. Put the layers in a ks.nn.Decoder."
+            f"positions has shape {tuple(numbers.shape)}. "
+            f"Pass one for each token of x, as {(batch, length)} or {(length,)}."
         )
-    for call in history.skipped:
-        flags = due[:, call.start : call.start + call.x.shape[1]]
-        if not flags.any():
-            continue
-        if memory is None and call.reads_memory:
-            raise ValueError("memory is None, but a cached token needs it. Pass it on every call.")
-        nothing = builders.valid_lengths(0, call.x.shape[1], history.length)
-        _run(body, call, Tokens(call.x, flags), nothing, memory, history)
-    history.waiting = waiting & ~due
+    return numbers.to(x.device).expand(batch, length)
+
+
+# A decoder's causal mask
+
+
+def _add_causal(mask: Mask | None, shape: Shape) -> Mask:
+    causal = builders.causal(*shape[2:])
+    if mask is None:
+        return causal
+    return Mask(_decoder_mask(operand_of(mask), operand_of(causal), mask.shape), mask.shape)
+
+
+@untraced()
+def _decoder_mask(given: Tensor, causal: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return the intersection, unless `given` shows later keys on purpose.
+
+    Padding, documents and two-sided windows show later keys too, but they are symmetric: they say
+    which tokens belong together, and nothing about their order.
+    """
+    mask = decode(given)
+    if not mask.cached(_leaves_order_open, lambda: _leaves_order_open(mask)):
+        raise ValueError(
+            "mask shows some tokens a later one and is not symmetric, as with ks.prefix_lm, but "
+            "the causal mask that this module adds would hide those keys. Build it with "
+            "causal=False to use the mask as it is, or pass mask & ks.causal(...)."
+        )
+    return encode(spans.intersection(mask, decode(causal), shape))
+
+
+def _leaves_order_open(mask: Spans) -> bool:
+    """Return whether the new tokens see no later key, or those that are seen see each other."""
+    batch, heads, q_len, kv_len = mask.shape
+    if q_len < kv_len:
+        mask = spans.take_keys(mask, range(kv_len - q_len, kv_len))
+    if hides_future(mask):
+        return True
+    panels = from_rows((batch * heads, 1, q_len, q_len), mask, np.arange(mask.rows))
+    seen = spans.key_counts(panels)[:, 0] > 0
+    return _is_symmetric(spans.listed(end_to_end(panels, seen, seen)))
+
+
+def _is_symmetric(square: Spans) -> bool:
+    """Return whether one square of cells equals its transpose, at the cost of sorting its spans.
+
+    A span `start:end` of row `i` is a rectangle, with +1 at the corners `(i, start)` and
+    `(i + 1, end)` and -1 at the other two. The cells are running sums of the corners along both
+    axes, so they are symmetric just if the corners are: `plus - minus == plusᵀ - minusᵀ`, that is,
+    if `plus + minusᵀ` is its own transpose.
+    """
+    top, size = square.owners(), square.shape[3] + 1
+    rows = np.concatenate([top, top + 1, square.ends, square.starts])
+    columns = np.concatenate([square.starts, square.ends, top, top + 1])
+    return np.array_equal(np.sort(rows * size + columns), np.sort(columns * size + rows))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from keyspan.torch_internals import is_compiling
+
 
 class Dropout(nn.Dropout):
     """`torch.nn.Dropout`, from the same generator.
@@ -14,9 +16,9 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        if not x.is_cpu or self.p == 1 or torch.compiler.is_compiling():
+        if not x.is_cpu or self.p == 1 or is_compiling():
             return nn.functional.dropout(x, self.p)
-        words = x.new_empty((x.numel() + 1) // 2, dtype=torch.int64).random_(-(2**63), None)
-        draws = words.view(torch.int32)[: x.numel()].view(x.shape)
+        pairs = x.new_empty((x.numel() + 1) // 2, dtype=torch.int64).random_(-(2**63), None)
+        draws = pairs.view(torch.int32)[: x.numel()].view(x.shape)
         kept = draws >= int(self.p * 2**32) - 2**31
         return (x * kept).mul_(1 / (1 - self.p))

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from keyspan.mask.arguments import Ints, integer
-from keyspan.nn.attention import AnyMask, MultiheadAttention, Turn
+from keyspan.nn.attention import AnyMask, MultiheadAttention, PositionEncoding
 from keyspan.nn.cache import KVCache
-from keyspan.nn.conversion import Copies, check_kind, copy_part, in_mode_of
-from keyspan.nn.driver import drive, eager_with
+from keyspan.nn.conversion import Copies, check_kind, check_layout, copy_part, in_mode_of
+from keyspan.nn.driver import LOST_ROUTE, Traits, drive, eager_with
 from keyspan.nn.dropout import Dropout
-from keyspan.nn.inputs import Needs
 from keyspan.nn.route import Route
 
-Step: TypeAlias = Callable[[Tensor], Tensor]
+TokenWise: TypeAlias = Callable[[Tensor], Tensor]
 
-_ACTIVATIONS: dict[str, Step] = {
+_ACTIVATIONS: dict[str, TokenWise] = {
     "relu": nn.functional.relu,
     "gelu": nn.functional.gelu,
     "silu": nn.functional.silu,
@@ -32,15 +31,16 @@ class Layer(nn.Module):
         dim: int,
         heads: int,
         hidden: int,
+        *,
         causal: bool,
         cross_attention: bool,
         kv_heads: int | None,
         dropout: float,
-        activation: str | Step,
+        activation: str | TokenWise,
         norm_first: bool,
         eps: float,
         bias: bool,
-        rotary: Turn | None,
+        rotary: PositionEncoding | None,
     ) -> None:
         super().__init__()
         if not eps >= 0:
@@ -50,7 +50,8 @@ class Layer(nn.Module):
         self.self_attn = MultiheadAttention(dim, heads, rotary=rotary, **shared)
         if cross_attention:
             self.multihead_attn = MultiheadAttention(dim, heads, **shared)
-        dim, hidden, rate = self.self_attn.dim, integer("hidden", hidden, 1), self.self_attn.dropout
+        dim, rate = self.self_attn.dim, self.self_attn.dropout  # as checked there
+        hidden = integer("hidden", hidden, 1)
         self.linear1 = nn.Linear(dim, hidden, bias)
         self.dropout = Dropout(rate)
         self.linear2 = nn.Linear(hidden, dim, bias)
@@ -71,22 +72,26 @@ class Layer(nn.Module):
         new.activation = copy_part(module.activation, copies)
         return in_mode_of(module, new)
 
-    def _needs(self) -> Needs:
+    def _traits(self) -> Traits:
         own = self.self_attn
         memory_dim = self.multihead_attn.memory_dim if self.cross_attention else None
-        return Needs(own.dim, own.heads, memory_dim, own.rotary is not None, self.causal)
+        return Traits(own.dim, own.heads, memory_dim, own.rotary is not None, self.causal)
 
-    def _body(self, x: Tensor, memory: Tensor | None, route: Route, cross: Route | None) -> Tensor:
-        x = self._add(x, self.norm1, self.dropout1, lambda y: self.self_attn(y, mask=route))
+    def _body(self, x: Tensor, memory: Tensor | None, route: Route, memory_route: Any) -> Tensor:
+        x = self._residual(x, self.norm1, self.dropout1, self.self_attn, mask=route)
         if not self.cross_attention:
-            return self._add(x, self.norm2, self.dropout2, self._feed_forward)
+            return self._residual(x, self.norm2, self.dropout2, self._feed_forward)
         if memory is not None:
             attend = self.multihead_attn
-            x = self._add(x, self.norm2, self.dropout2, lambda y: attend(y, memory, mask=cross))
-        return self._add(x, self.norm3, self.dropout3, self._feed_forward)
+            x = self._residual(x, self.norm2, self.dropout2, attend, memory, mask=memory_route)
+        return self._residual(x, self.norm3, self.dropout3, self._feed_forward)
 
-    def _add(self, x: Tensor, norm: Step, dropout: Step, block: Step) -> Tensor:
-        return x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
+    def _residual(
+        self, x: Tensor, norm: TokenWise, dropout: TokenWise, block: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if self.norm_first:
+            return x + dropout(block(norm(x), *args, **kwargs))
+        return norm(x + dropout(block(x, *args, **kwargs)))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.linear2(self.dropout(self.activation(self.linear1(x))))
@@ -118,18 +123,31 @@ class EncoderLayer(Layer):
         *,
         kv_heads: int | None = None,
         dropout: float = 0.0,
-        activation: str | Step = "relu",
+        activation: str | TokenWise = "relu",
         norm_first: bool = False,
         eps: float = 1e-5,
         bias: bool = True,
-        rotary: Turn | None = None,
+        rotary: PositionEncoding | None = None,
     ) -> None:
-        options = kv_heads, dropout, activation, norm_first, eps, bias, rotary
-        super().__init__(dim, heads, hidden, False, False, *options)
+        super().__init__(
+            dim,
+            heads,
+            hidden,
+            causal=False,
+            cross_attention=False,
+            kv_heads=kv_heads,
+            dropout=dropout,
+            activation=activation,
+            norm_first=norm_first,
+            eps=eps,
+            bias=bias,
+            rotary=rotary,
+        )
 
     @classmethod
-    def from_torch(cls, module: nn.TransformerEncoderLayer) -> Self:
-        """A copy of a `torch.nn.TransformerEncoderLayer`. It is batch first."""
+    def from_torch(cls, module: nn.TransformerEncoderLayer, *, batch_first: bool = False) -> Self:
+        """Return a copy of torch's layer. `batch_first` is as in `MultiheadAttention`."""
+        check_layout(module, batch_first)
         return cls._convert(module, {})
 
     @classmethod
@@ -139,9 +157,11 @@ class EncoderLayer(Layer):
 
     def forward(self, x: Tensor, *, mask: AnyMask = None, positions: Ints | None = None) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        if isinstance(mask, Route):
-            return self._body(x, None, mask, None)
-        return drive(self, self._body, self._needs(), x, None, mask, None, positions, None)
+        if not isinstance(mask, Route):
+            return drive(self, self._body, self._traits(), x, mask=mask, positions=positions)
+        if positions is not None:
+            raise ValueError(LOST_ROUTE)
+        return self._body(x, None, mask, None)
 
 
 class DecoderLayer(Layer):
@@ -164,20 +184,37 @@ class DecoderLayer(Layer):
         cross_attention: bool = True,
         kv_heads: int | None = None,
         dropout: float = 0.0,
-        activation: str | Step = "relu",
+        activation: str | TokenWise = "relu",
         norm_first: bool = False,
         eps: float = 1e-5,
         bias: bool = True,
-        rotary: Turn | None = None,
+        rotary: PositionEncoding | None = None,
     ) -> None:
-        options = kv_heads, dropout, activation, norm_first, eps, bias, rotary
-        super().__init__(dim, heads, hidden, causal, cross_attention, *options)
+        super().__init__(
+            dim,
+            heads,
+            hidden,
+            causal=causal,
+            cross_attention=cross_attention,
+            kv_heads=kv_heads,
+            dropout=dropout,
+            activation=activation,
+            norm_first=norm_first,
+            eps=eps,
+            bias=bias,
+            rotary=rotary,
+        )
 
     @classmethod
     def from_torch(
-        cls, module: nn.TransformerDecoderLayer | nn.TransformerEncoderLayer, *, causal: bool = True
+        cls,
+        module: nn.TransformerDecoderLayer | nn.TransformerEncoderLayer,
+        *,
+        causal: bool = True,
+        batch_first: bool = False,
     ) -> Self:
-        """A copy of torch's decoder layer, or of its encoder layer as a GPT block."""
+        """Return a copy of torch's decoder layer, or of its encoder layer as a GPT block."""
+        check_layout(module, batch_first)
         return cls._convert(module, {}, causal)
 
     @classmethod
@@ -197,18 +234,30 @@ class DecoderLayer(Layer):
         positions: Ints | None = None,
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        if isinstance(mask, Route):
-            return eager_with(mask.window, self._body)(x, memory, mask, memory_mask)
-        inputs = x, memory, mask, memory_mask, positions, cache
-        return eager_with(cache, drive)(self, self._body, self._needs(), *inputs)
+        if not isinstance(mask, Route):
+            return eager_with(cache, drive)(
+                self,
+                self._body,
+                self._traits(),
+                x,
+                memory=memory,
+                mask=mask,
+                memory_mask=memory_mask,
+                cache=cache,
+                positions=positions,
+            )
+        plain_memory = memory is not None and not isinstance(memory_mask, Route)
+        if cache is not None or positions is not None or (plain_memory and mask.is_needed):
+            raise ValueError(LOST_ROUTE)
+        return eager_with(mask.store, self._body)(x, memory, mask, memory_mask)
 
 
-def _read_activation(activation: Any) -> Step:
-    mend = f"Pass one of {list(_ACTIVATIONS)}, a function, or a module such as nn.GELU()."
+def _read_activation(activation: Any) -> TokenWise:
+    advice = f"Pass one of {list(_ACTIVATIONS)}, a function, or a module such as nn.GELU()."
     if isinstance(activation, str):
         if activation not in _ACTIVATIONS:
-            raise ValueError(f"activation is {activation!r}. {mend}")
+            raise ValueError(f"activation is {activation!r}. {advice}")
         return _ACTIVATIONS[activation]
     if isinstance(activation, type) or not callable(activation):
-        raise TypeError(f"activation is {activation!r}. {mend}")
+        raise TypeError(f"activation is {activation!r}. {advice}")
     return activation

@@ -9,11 +9,11 @@ from keyspan.mask.arguments import integer
 
 
 class Rotary(nn.Module):
-    """Turns pairs of features in `q` and `k` by an angle that grows with the position.
+    """Rotates pairs of features in `q` and `k` by an angle that grows with the position.
 
     Args:
-        base: Pair `i` turns by `base ** (-2 * i / dim)` radians a position.
-        dim: How many of a head's first features turn; by default all.
+        base: Pair `i` rotates by `base ** (-2 * i / dim)` radians a position.
+        dim: How many of a head's first features rotate; by default all.
         interleaved: Pair features `2i` and `2i + 1`, in place of `i` and `i + dim / 2`.
 
     >>> q = torch.tensor([1.0, 0.0]).view(1, 1, 1, 2)
@@ -35,25 +35,28 @@ class Rotary(nn.Module):
         dim = self.dim or q.shape[3]
         if dim % 2 or dim > q.shape[3]:
             raise ValueError(
-                f"Rotary would turn {dim} of a head's {q.shape[3]} features. "
+                f"Rotary would rotate {dim} of a head's {q.shape[3]} features. "
                 "Pass it an even dim that is no larger than a head."
             )
         # In float32 an angle is off by 0.004 at position 100,000. MPS has nothing finer.
-        exact = torch.float32 if q.is_mps else torch.float64
-        speeds = self.base ** (torch.arange(0, dim, 2, dtype=exact, device=q.device) / -dim)
-        angles = positions[..., None, None] * speeds
+        finest = torch.float32 if q.is_mps else torch.float64
+        exponents = torch.arange(0, dim, 2, dtype=finest, device=q.device) / -dim
+        frequencies = self.base**exponents
+        angles = positions[..., None, None] * frequencies
         dtype = torch.promote_types(q.dtype, torch.float32)
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return self._turn(q, cos, sin), self._turn(k, cos, sin)
+        return self._rotate(q, cos, sin), self._rotate(k, cos, sin)
 
-    def _turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         # Heads stay inside positions, so that attention's output needs no copy.
         x, dim = x.transpose(1, 2), 2 * cos.shape[3]
         axis, shape = (-1, (-1, 2)) if self.interleaved else (-2, (2, -1))
         a, b = x[..., :dim].unflatten(3, shape).unbind(axis)
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(3).to(x.dtype)
-        whole = turned if dim == x.shape[3] else torch.cat([turned, x[..., dim:]], 3)
-        return whole.transpose(1, 2)
+        pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], axis)
+        rotated = pairs.flatten(3).to(x.dtype)
+        if dim < x.shape[3]:
+            rotated = torch.cat([rotated, x[..., dim:]], 3)
+        return rotated.transpose(1, 2)
 
     def extra_repr(self) -> str:
         return f"base={self.base}, dim={self.dim}, interleaved={self.interleaved}"

@@ -1,62 +1,174 @@
-"""How gathered queries reach their keys."""
+"""How a call's real tokens are gathered, and how they reach their keys in each layer."""
 
+from typing import Any, Protocol
+
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from keyspan.functional.attention import attention
-from keyspan.mask.core import Mask, spans_of
-from keyspan.nn.history import Window
-from keyspan.nn.tokens import Tokens, gathered_mask
+from keyspan import torch_internals
+from keyspan.functional.attention import attention, attention_weights
+from keyspan.mask import builders
+from keyspan.mask.arguments import CPU
+from keyspan.mask.core import Mask, operand_of, spans_of
+from keyspan.mask.encoding import encode, untraced
+from keyspan.mask.packing import end_to_end, gather_tokens, scatter_tokens
 
 
-class Route:
-    """What the outermost module hands down in place of a mask, beside the gathered tokens.
+class Tokens:
+    """The slots of a `(batch, length, ...)` tensor at which `flags`, on the host, is set.
 
-    It is built once a call, so all layers of a stack share one mask and its plan. It is a plain
-    class, as wrappers such as FSDP take dataclasses and tuples apart.
+    `flags` and `index` are `None` if that is all of them. Gathering and scattering then do nothing.
+    """
+
+    def __init__(self, like: Tensor, flags: Tensor | None = None) -> None:
+        self.batch, self.length, _ = like.shape
+        self.flags = self.index = None
+        # A compiled graph has to serve any flags, so it always gathers.
+        if flags is not None and (torch_internals.is_compiling() or not flags.all()):
+            self.flags = flags.expand(self.batch, self.length)
+            self.index = _flagged_slots(self.flags).to(like.device)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """From `(batch, length, ...)` to `(1, tokens, ...)`."""
+        return x if self.index is None else gather_tokens(x, self.index)
+
+    def scatter(self, y: Tensor) -> Tensor:
+        """Undo `gather`, with zeros in the other slots."""
+        return y if self.index is None else scatter_tokens(y, self.index, self.batch, self.length)
+
+    def all_flags(self) -> Tensor:
+        """Return `flags`, as a tensor even where all are set."""
+        if self.flags is None:
+            return torch.ones(self.batch, self.length, dtype=torch.bool, device=CPU)
+        return self.flags
+
+
+@untraced(lambda flags: flags.new_empty(torch_internals.dynamic_size(0), dtype=torch.int64))
+def _flagged_slots(flags: Tensor) -> Tensor:
+    """This is an operator because `nonzero` would break a compiled graph."""
+    return flags.flatten().nonzero().flatten()
+
+
+class Store(Protocol):
+    """Where a cached call keeps its keys and values. `cache.Writer` implements it."""
+
+    def write(
+        self, module: nn.Module, route: "Route", q: Tensor, k: Tensor | None, v: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class Route(Mask):
+    """The mask that the outermost module hands to its parts, beside the gathered tokens.
+
+    As a `Mask` it is in the caller's layout, `(batch, heads, q_len, kv_len)`. It also carries all
+    else that attention needs, because wrappers and checkpoints pass on a layer's arguments and
+    nothing more. `route & other` carries the same, so a wrapper can narrow one layer's mask.
+
+    Attributes:
+        mask: The visible cells, or `None` for all.
+        queries, keys: The `Tokens` that the gathered queries and the new keys come from. `keys` is
+            `None` where the cache holds them all.
+        store: With a cache, where the new keys go and the earlier ones are.
+        positions: The gathered positions for a rotary encoding.
+        depth: With a cache, the layer's place in its stack.
+        packed_mask: `mask` for the gathered tokens, if attention can run on them as they are.
     """
 
     def __init__(
         self,
         mask: Mask | None,
         queries: Tokens,
-        keys: Tokens,
-        window: Window | None,
+        keys: Any,
+        kv_len: int,
+        store: Store | None = None,
         positions: Tensor | None = None,
+        depth: int = 0,
     ) -> None:
-        self.mask, self.queries, self.keys, self.window = mask, queries, keys, window
-        self.positions, self.depth, self.end_to_end = positions, 0, False
-        skips = queries.index is not None or keys.index is not None
-        if skips and window is None and mask is not None and _cheap_to_gather(mask):
-            self.mask, self.end_to_end = gathered_mask(mask, queries, keys), True
+        self._shape = (1, 1, queries.length, kv_len) if mask is None else mask.shape
+        self._device = CPU
+        self.mask, self.queries, self.keys = mask, queries, keys
+        self.store, self.positions, self.depth = store, positions, depth
+        self.packed_mask = None
+        if store is None and mask is not None and self.is_needed and _has_one_span_a_row(mask):
+            rows = end_to_end(spans_of(mask), _array(queries), _array(keys))
+            self.packed_mask = Mask(encode(rows), rows.shape)
+
+    @property
+    def _encoded(self) -> Tensor:  # type: ignore[override]
+        """The spans that `Mask` reads. Those of a full mask are built only if someone asks."""
+        return operand_of(builders.full(*self._shape[2:]) if self.mask is None else self.mask)
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether tokens are cached or left out, so that a plain mask would not do."""
+        if self.store is not None:
+            return True
+        return self.queries.index is not None or self.keys.index is not None
+
+    def __and__(self, other: Mask) -> "Route":
+        return self._with(Mask.__and__(self, other).to(CPU), self.depth)
+
+    def __rand__(self, other: Mask) -> "Route":
+        return self & other
+
+    def to(self, *args: Any, **kwargs: Any) -> "Route":
+        """Do nothing: a wrapper that moves a layer's arguments must not lose the route."""
+        return self
 
     def at(self, depth: int) -> "Route":
-        """The route of a stack's layer. A layer that is used twice needs two places in a cache."""
-        route = Route(None, self.queries, self.keys, self.window, self.positions)
-        route.mask, route.end_to_end, route.depth = self.mask, self.end_to_end, depth
-        return route
+        """Return the route for a stack's layer. Each depth has its own keys in a cache."""
+        return self if self.store is None or depth == self.depth else self._with(self.mask, depth)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, module: object) -> Tensor:
-        """Attention from and to gathered tokens, all as `(batch, length, heads, dim)`."""
-        if self.end_to_end:
-            joined, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-            return self._attend(joined, k, v, dropout).view_as(q)
-        if self.window is None:
-            k, v = self.keys.scatter(k), self.keys.scatter(v)
+    def _with(self, mask: Mask | None, depth: int) -> "Route":
+        kv_len = self._shape[3]
+        return Route(mask, self.queries, self.keys, kv_len, self.store, self.positions, depth)
+
+    def attend(
+        self,
+        module: nn.Module,
+        q: Tensor,
+        k: Any,
+        v: Any,
+        dropout: float,
+        weights: list[Tensor] | None = None,
+    ) -> Tensor:
+        """Attend from and to gathered tokens, all as `(batch, length, heads, dim)`.
+
+        `k` and `v` are `None` where the cache holds them all. The attention weights are appended
+        to `weights`, if it is given.
+        """
+        if self.packed_mask is not None:
+            if weights is not None:
+                weights.append(self._weights(q, self.keys.scatter(k).transpose(1, 2)))
+            # Where only one side is gathered, the other still has its batch axis.
+            row_q, row_k, row_v = (x.flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
+            out = attention(row_q, row_k, row_v, self.packed_mask, dropout=dropout)
+            return out.transpose(1, 2).view_as(q)
+        if self.store is None:
+            k = self.keys.scatter(k).transpose(1, 2)
+            v = self.keys.scatter(v).transpose(1, 2)
         else:
-            k, v = self.window.write((self.depth, id(module)), self.keys, q, k, v)
-        return self.queries.gather(self._attend(self.queries.scatter(q), k, v, dropout))
+            k, v = self.store.write(module, self, q, k, v)
+        if weights is not None:
+            weights.append(self._weights(q, k))
+        out = attention(self.queries.scatter(q).transpose(1, 2), k, v, self.mask, dropout=dropout)
+        return self.queries.gather(out.transpose(1, 2))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        return attention(q, k, v, self.mask, dropout=dropout).transpose(1, 2)
+    def _weights(self, q: Tensor, k: Tensor) -> Tensor:
+        q = self.queries.scatter(q.detach()).transpose(1, 2)
+        return attention_weights(q, k.detach(), self.mask)
 
 
-def _cheap_to_gather(mask: Mask) -> bool:
-    """Whether rows have one span each: `to_spans` pads every row to the longest.
+def _array(tokens: Tokens) -> np.ndarray:
+    return tokens.all_flags().numpy()
 
-    A compiled graph cannot tell, and needs the shape of a mask before it runs. Under `torch.func`
-    the spans cannot be read.
+
+def _has_one_span_a_row(mask: Mask) -> bool:
+    """Return whether `mask` is known to be so simple that packing it costs next to nothing.
+
+    A compiled graph cannot tell, and under `torch.func` the spans cannot be read.
     """
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return not traced and spans_of(mask).single
+    if torch_internals.is_compiling() or torch_internals.are_func_transforms_active():
+        return False
+    return spans_of(mask).single

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from keyspan.mask.arguments import Ints
 from keyspan.mask.core import Mask
 from keyspan.nn.cache import KVCache
-from keyspan.nn.conversion import Copies, check_kind, copy_part, in_mode_of
-from keyspan.nn.driver import drive, eager_with
-from keyspan.nn.inputs import Needs
+from keyspan.nn.conversion import Copies, check_kind, check_layout, copy_part, in_mode_of
+from keyspan.nn.driver import Traits, drive, eager_with
 from keyspan.nn.layers import DecoderLayer, EncoderLayer, Layer
 from keyspan.nn.route import Route
 
@@ -30,10 +29,11 @@ class Stack(nn.Module):
         if norm is not None and not isinstance(norm, nn.Module):
             raise TypeError(f"norm is {norm!r}. Pass a module such as nn.LayerNorm(dim), or None.")
         self.layers, self.norm = nn.ModuleList(layers), norm
-        self._needs()
+        self._traits()
 
     @classmethod
-    def _from_torch(cls, module: Any, **options: bool) -> Self:
+    def _from_torch(cls, module: Any, batch_first: bool, **options: bool) -> Self:
+        check_layout(module, batch_first)
         copies: Copies = {}
         kind: Any = cls._kind
         layers = [kind._convert(layer, copies, **options) for layer in module.layers]
@@ -41,22 +41,26 @@ class Stack(nn.Module):
         in_mode_of(module.layers, new.layers)
         return in_mode_of(module, new)
 
-    def _needs(self) -> Needs:
-        """Read on every call, as layers may be wrapped or swapped at any time."""
-        each = [self._unwrap(layer)._needs() for layer in self.layers]
+    def _traits(self) -> Traits:
+        """Read the layers' traits on every call: they may be wrapped or swapped at any time."""
+        each = [self._unwrap(layer)._traits() for layer in self.layers]
         if not each:
             raise ValueError("layers is empty. Pass at least one.")
         first = each[0]
-        if any((needs.dim, needs.causal) != (first.dim, first.causal) for needs in each):
-            raise ValueError(
-                f"layers differ in (dim, causal): {[(n.dim, n.causal) for n in each]}. "
-                "Put each kind in a stack of its own."
-            )
-        memory_dims = [needs.memory_dim for needs in each if needs.memory_dim is not None]
-        memory_dim, rotary = memory_dims[0] if memory_dims else None, any(n.rotary for n in each)
-        return Needs(first.dim, first.heads, memory_dim, rotary, first.causal)
+        memory_dim, rotary = None, False
+        for traits in each:
+            if traits.dim != first.dim or traits.causal != first.causal:
+                raise ValueError(
+                    f"layers differ in (dim, causal): {[(t.dim, t.causal) for t in each]}. "
+                    "Put each kind in a stack of its own."
+                )
+            memory_dim = memory_dim or traits.memory_dim
+            rotary = rotary or traits.rotary
+        return Traits(first.dim, first.heads, memory_dim, rotary, first.causal, is_stack=True)
 
     def _unwrap(self, layer: nn.Module) -> Layer:
+        if isinstance(layer, self._kind):
+            return layer
         for module in layer.modules():
             if isinstance(module, self._kind):
                 return module
@@ -76,16 +80,16 @@ class Encoder(Stack):
     _kind = EncoderLayer
 
     @classmethod
-    def from_torch(cls, module: nn.TransformerEncoder) -> Self:
-        """A copy of a `torch.nn.TransformerEncoder`. It is batch first."""
+    def from_torch(cls, module: nn.TransformerEncoder, *, batch_first: bool = False) -> Self:
+        """Return a copy of torch's encoder. `batch_first` is as in `MultiheadAttention`."""
         check_kind(module, nn.TransformerEncoder)
-        return cls._from_torch(module)
+        return cls._from_torch(module, batch_first)
 
     def forward(
         self, x: Tensor, *, mask: Mask | Tensor | None = None, positions: Ints | None = None
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        return drive(self, self._body, self._needs(), x, None, mask, None, positions, None)
+        return drive(self, self._body, self._traits(), x, mask=mask, positions=positions)
 
     def _body(self, x: Tensor, _: Tensor | None, route: Route, __: Route | None) -> Tensor:
         for layer in self.layers:
@@ -100,11 +104,15 @@ class Decoder(Stack):
 
     @classmethod
     def from_torch(
-        cls, module: nn.TransformerDecoder | nn.TransformerEncoder, *, causal: bool = True
+        cls,
+        module: nn.TransformerDecoder | nn.TransformerEncoder,
+        *,
+        causal: bool = True,
+        batch_first: bool = False,
     ) -> Self:
-        """A copy of torch's decoder, or of its encoder as a decoder-only model."""
+        """Return a copy of torch's decoder, or of its encoder as a decoder-only model."""
         check_kind(module, nn.TransformerDecoder, nn.TransformerEncoder)
-        return cls._from_torch(module, causal=causal)
+        return cls._from_torch(module, batch_first, causal=causal)
 
     def forward(
         self,
@@ -117,10 +125,22 @@ class Decoder(Stack):
         positions: Ints | None = None,
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        inputs = x, memory, mask, memory_mask, positions, cache
-        return eager_with(cache, drive)(self, self._body, self._needs(), *inputs)
+        return eager_with(cache, drive)(
+            self,
+            self._body,
+            self._traits(),
+            x,
+            memory=memory,
+            mask=mask,
+            memory_mask=memory_mask,
+            cache=cache,
+            positions=positions,
+        )
 
-    def _body(self, x: Tensor, memory: Tensor | None, route: Route, cross: Route | None) -> Tensor:
+    def _body(
+        self, x: Tensor, memory: Tensor | None, route: Route, memory_route: Route | None
+    ) -> Tensor:
         for depth, layer in enumerate(self.layers):
-            x = layer(x, memory, mask=route.at(depth), memory_mask=cross and cross.at(depth))
+            memory_mask = None if memory_route is None else memory_route.at(depth)
+            x = layer(x, memory, mask=route.at(depth), memory_mask=memory_mask)
         return self._finish(x)
