@@ -6,6 +6,7 @@ from types import ModuleType
 from keyspan import convert, nn
 from keyspan.backends import process as process
 from keyspan.functional.attention import attention, attention_weights, merge_attention
+from keyspan.functional.choice import backend
 from keyspan.functional.sdpa import scaled_dot_product_attention
 from keyspan.functional.softmax import masked_fill, masked_softmax
 from keyspan.leaks import assert_no_leaks, check_leaks
@@ -35,6 +36,7 @@ __all__ = [
     "assert_no_leaks",
     "attention",
     "attention_weights",
+    "backend",
     "block_diffusion",
     "causal",
     "check_leaks",

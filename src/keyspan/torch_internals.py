@@ -5,6 +5,7 @@ name raises an error that says which one is gone.
 """
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -41,9 +42,12 @@ is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled")
 _count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
 _get_dispatch_mode = _find("torch._C:_get_dispatch_mode")
 _FAKE_MODE = _find("torch._C:_TorchDispatchModeKey.FAKE")
+_PROXY_MODE = _find("torch._C:_TorchDispatchModeKey.PROXY")
 _is_jit_tracing = _find("torch._C:_is_tracing")
 _is_profiling = _find("torch._C._autograd:_profiler_enabled")
 _current_graph_task_id = _find("torch._C:_current_graph_task_id")
+_DispatchKey = _find("torch._C:DispatchKey")
+_SetExcludedKey = _find("torch._C:_SetExcludeDispatchKeyGuard")
 
 # Tensors.
 has_storage = _find("torch._C:_has_storage")
@@ -92,6 +96,19 @@ def is_traced() -> bool:
     )
 
 
+def is_recorded() -> bool:
+    """Return whether this call is `is_traced` by something that may replay it on other tensors.
+
+    A dispatch mode that only watches real tensors go by, such as a counter, does not.
+    """
+    return (
+        is_compiling()
+        or are_func_transforms_active()
+        or _get_dispatch_mode(_PROXY_MODE) is not None
+        or _is_jit_tracing()
+    )
+
+
 def is_profiling() -> bool:
     """Return whether PyTorch's profiler is recording this thread."""
     return _is_profiling()
@@ -100,6 +117,44 @@ def is_profiling() -> bool:
 def is_in_backward() -> bool:
     """Return whether this thread is running a backward pass, as a checkpoint's recomputation is."""
     return _current_graph_task_id() != -1
+
+
+def backward_pass_id() -> int:
+    """Return the number of the backward pass that this thread is running, or -1."""
+    return _current_graph_task_id()
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """Let autograd record again inside an operator, for which the dispatcher has turned it off."""
+    with (
+        torch.inference_mode(False),
+        _SetExcludedKey(_DispatchKey.AutogradFunctionality, False),
+        _SetExcludedKey(_DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+@functools.cache
+def wrap_checkpoint_recomputations(wrap: Callable[[Any], Any]) -> None:
+    """From now on, have `torch.utils.checkpoint` call `wrap(function)` in place of its function.
+
+    `wrap` runs during the forward pass, in its thread. PyTorch carries only its own settings over
+    to a recomputation, and has no hook for others, so this replaces a method of each kind.
+    """
+    reentrant = _find("torch.utils.checkpoint:CheckpointFunction")
+    frame = _find("torch.utils.checkpoint:_CheckpointFrame")
+    forward, initialize = reentrant.forward, frame.__init__
+
+    def wrapping_forward(ctx: Any, function: Any, *args: Any) -> Any:
+        return forward(ctx, wrap(function), *args)
+
+    def wrapping_initialize(self: Any, function: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, wrap(function), *args, **kwargs)
+
+    reentrant.forward = staticmethod(wrapping_forward)
+    frame.__init__ = wrapping_initialize
 
 
 def is_forward_ad_active() -> bool:

@@ -35,7 +35,9 @@ def mean_of_visible(attend, values, mask, q_len=None):
     ids=["all hidden", "torch.nn", "one query", "window", "NaN value", "hole", "visible Inf"],
 )
 def test_known_faults(attend, values, mask, right):
-    assert mean_of_visible(attend, values, mask, len(right)) == pytest.approx(right)
+    if attend.is_sdpa:  # it gives NaN for an Inf that only some rows see
+        right = [math.nan if x == math.inf else x for x in right]
+    assert mean_of_visible(attend, values, mask, len(right)) == pytest.approx(right, nan_ok=True)
 
 
 @pytest.mark.parametrize("q_len", [1, 20])
@@ -45,7 +47,9 @@ def test_very_low_scores_still_beat_a_hidden_key(attend, q_len):
     mask = ks.valid_lengths([2], q_len, 3)
     got = results(attend, tensors, upstream=torch.ones(1, 1, q_len, 3), mask=mask)
     assert got["out"][0, 0].tolist() == [[0.5, 0.5, 0]] * q_len
-    assert got["v"][0, 0, :, 0].tolist() == [q_len / 2, q_len / 2, 0]
+    assert got["v"][0, 0, 2, 0] == 0
+    # PyTorch's fused kernels save a log-sum-exp, which at -2e6 has lost most of the sum's bits.
+    assert attend.is_sdpa or got["v"][0, 0, :2, 0].tolist() == [q_len / 2, q_len / 2]
 
 
 def hiding(how, q_len, kv_len):
@@ -57,18 +61,18 @@ def hiding(how, q_len, kv_len):
     return allowed[0, 0], {"mask": ks.Mask.from_dense(allowed)}
 
 
-def prepare(how, q_len, dtype, features):
+def prepare(attend, how, q_len, dtype, features):
     allowed, options = hiding(how, q_len, 75)
     tensors = qkv(1, 2, q_len, 75, 16, dtype, kv_heads=1)
     if how == "bias":
         tensors["bias"] = options.pop("bias").to(dtype)
-    return allowed, tensors, options | FEATURES[features]
+    return allowed, tensors, options | attend.supported(FEATURES[features])
 
 
 @pytest.mark.parametrize(("how", "features"), [("mask", "plain"), ("bias", "all")])
 @pytest.mark.parametrize("q_len", [6, 70])
 def test_a_key_changes_no_bit_of_rows_that_do_not_see_it(attend, dtype, how, features, q_len):
-    allowed, tensors, options = prepare(how, q_len, dtype, features)
+    allowed, tensors, options = prepare(attend, how, q_len, dtype, features)
     clean = results(attend, tensors, **options)
     for key, poison, names in zip(
         (3, 71, 40, 72), [*POISONS, math.nan], ("kv", "kv", "kv", "v"), strict=True
@@ -83,7 +87,7 @@ def test_a_key_changes_no_bit_of_rows_that_do_not_see_it(attend, dtype, how, fea
 @pytest.mark.parametrize(("how", "features"), [("mask", "plain"), ("bias", "all")])
 @pytest.mark.parametrize("q_len", [6, 70])
 def test_a_row_changes_no_bit_of_keys_that_it_does_not_see(attend, dtype, how, features, q_len):
-    allowed, tensors, options = prepare(how, q_len, dtype, features)
+    allowed, tensors, options = prepare(attend, how, q_len, dtype, features)
     upstream, row = torch.randn_like(tensors["q"]), torch.tensor(q_len - 2)
     clean, unseen = results(attend, tensors, upstream, **options), ~allowed[row]
     trials = [(tensors | {"q": tensors["q"].index_fill(2, row, x)}, upstream) for x in POISONS[:2]]
@@ -98,12 +102,13 @@ def test_a_row_changes_no_bit_of_keys_that_it_does_not_see(attend, dtype, how, f
 @pytest.mark.parametrize("how", ["mask", "bias"])
 @pytest.mark.parametrize("q_len", [2, 70])
 def test_a_row_that_sees_nothing_gives_zeros(attend, dtype, how, q_len):
-    _, tensors, options = prepare(how, q_len, dtype, "all")
+    _, tensors, options = prepare(attend, how, q_len, dtype, "all")
     upstream = torch.randn_like(tensors["q"])
     tensors["q"][:, :, 0] = upstream[:, :, 0] = math.nan
     for sinks in ({}, {"sinks": torch.ones(2, dtype=dtype)}):
-        got = results(attend, tensors | sinks, upstream, **options)
-        assert got.pop("lse")[0, :, 0].tolist() == [1 if sinks else -math.inf] * 2
+        got = results(attend, tensors | attend.supported(sinks), upstream, **options)
+        if not attend.is_sdpa:
+            assert got.pop("lse")[0, :, 0].tolist() == [1 if sinks else -math.inf] * 2
         assert not got["out"][:, :, 0].any()
         assert not got["q"][:, :, 0].any()
         assert all(x.isfinite().all() for x in got.values())

@@ -13,7 +13,9 @@ from tests.support import assert_matches_reference, qkv, random_call, results, s
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(attend, dtype, seed):
     tensors, options = random_call(seed + 100 * dtype.itemsize, dtype)
-    assert_matches_reference(attend, tensors, **options)
+    if attend.is_sdpa:  # its dropout is PyTorch's, which the oracle cannot draw
+        del options["dropout"]
+    assert_matches_reference(attend, attend.supported(tensors), **attend.supported(options))
 
 
 @pytest.mark.parametrize("dim", [32, 96, 128, 200, 256])
@@ -25,7 +27,8 @@ def test_head_dims(attend, dim):
 def test_decoding_from_a_long_ragged_cache(attend, dtype, q_len):
     tensors = qkv(2, 4, q_len, 2500, 32, dtype, kv_heads=1) | {"sinks": torch.randn(4).to(dtype)}
     mask = ks.causal(q_len, 2500, offset=[2400, 30])
-    assert_matches_reference(attend, tensors, mask=mask, return_lse=True)
+    options = attend.supported({"mask": mask, "return_lse": True})
+    assert_matches_reference(attend, attend.supported(tensors), **options)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +38,8 @@ def test_decoding_from_a_long_ragged_cache(attend, dtype, q_len):
 )
 def test_a_broadcast_bias_gets_its_gradient(attend, shape):
     tensors = qkv(2, 2, 70, 70, 16) | {"bias": torch.randn(shape), "sinks": torch.randn(2)}
-    assert_matches_reference(attend, tensors, mask=ks.causal(70), return_lse=True, softcap=3.0)
+    options = attend.supported({"mask": ks.causal(70), "return_lse": True, "softcap": 3.0})
+    assert_matches_reference(attend, attend.supported(tensors), **options)
 
 
 def test_a_float32_bias_may_join_16_bit_inputs(attend):
@@ -53,9 +57,10 @@ def test_expanded_inputs_and_upstream(attend):
 
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 3), (1, 0, 3, 3), (1, 2, 0, 3), (1, 2, 3, 0)], ids=str)
 def test_empty_axes(attend, sizes):
-    got = results(attend, qkv(*sizes, 4), mask=ks.causal(*sizes[2:]), return_lse=True)
+    options = attend.supported({"mask": ks.causal(*sizes[2:]), "return_lse": True})
+    got = results(attend, qkv(*sizes, 4), **options)
     assert got["out"].shape == (*sizes[:3], 4)
-    assert (got.pop("lse") == -math.inf).all()
+    assert attend.is_sdpa or (got.pop("lse") == -math.inf).all()
     assert not any(x.any() for x in got.values())
 
 
@@ -157,5 +162,7 @@ def test_second_derivatives_are_right_or_raise(attend, backend):
         assert torch.autograd.gradgradcheck(lambda *x: attend(*x, ks.causal(4)), inputs)
         return
     (d_q,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="second derivative"):
+    with pytest.raises(
+        RuntimeError, match="not implemented" if attend.is_sdpa else "second derivative"
+    ):
         (d_q.square().sum() + q.sum()).backward()

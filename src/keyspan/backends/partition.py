@@ -29,7 +29,7 @@ class Costs(NamedTuple):
 
     call: int  # the scores that could be computed in the time that starting a block takes
     key: int  # the rows that could be computed in the time that reading their keys takes
-    most: int  # a larger block is always cut, if it has more than one tile of rows
+    most: float  # a larger block is always cut, if it has more than one tile of rows
     by_sequence: bool  # whether the batch may be cut
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from keyspan.backends import devices
 from keyspan.mask import spans
 from keyspan.mask.spans import Array, Spans
 from keyspan.mask.spans.line import to_line
@@ -36,7 +37,7 @@ def dense(mask: Spans | Tensor, device: torch.device) -> Tensor:
     """Return a mask as a bool tensor on `device`."""
     if isinstance(mask, Tensor):
         return mask.to(device)
-    if device.type == "cpu":
+    if devices.platform(device) == "cpu":
         return torch.from_numpy(spans.to_dense(mask))
     return dense_on_device(mask, device)
 

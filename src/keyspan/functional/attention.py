@@ -1,6 +1,5 @@
 """Attention, its weights, and the merging of its results."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, overload
@@ -8,11 +7,12 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from keyspan.backends import reference
+from keyspan.backends import devices, reference
 from keyspan.backends.contract import Problem, Result, sum_dtype
 from keyspan.functional import checks
 from keyspan.functional.attention_op import attention_forward
 from keyspan.functional.choice import choose_backend
+from keyspan.functional.on_sdpa import attention_on_sdpa
 from keyspan.functional.softmax import masked_softmax
 from keyspan.mask.core import Mask, operand_of
 from keyspan.mask.limits import check_cells
@@ -62,7 +62,8 @@ def attention(
         sinks: `(heads,)` logits that join the softmax and carry no value.
         dropout: The share of weights to drop. It applies whenever it is above 0.
         return_lse: Also return the log of the softmax's denominator, `(batch, heads, q_len)`.
-        backend: `"cpu"`, `"triton"`, `"portable"` or `"reference"`; by default the fastest.
+        backend: `"cpu"`, `"sdpa"`, `"triton"`, `"portable"` or `"reference"`. By default it is
+            that of `ks.backend`, or else the fastest that is proven for the inputs.
 
     >>> import keyspan as ks
     >>> q = k = torch.zeros(1, 1, 3, 1)
@@ -72,17 +73,30 @@ def attention(
     """
     q, k, v, shape = checks.read_qkv(q, k, v)
     mask = checks.read_mask(mask, shape, like=q, advice=_USE_BIAS)
-    backend = choose_backend(backend, q, v)
+    backend = choose_backend(backend, q, v, _beyond_sdpa(softcap, sinks, return_lse))
     if backend == "reference":
         check_cells("The reference back end's scores", shape)
         mask = checks.dense(mask, q)
     problem = _read_problem(q, k, v, shape, mask, scale, bias, softcap, sinks, dropout)
+    if backend == "sdpa":
+        return attention_on_sdpa(problem, mask)
+    if problem.dropout:  # the seed is drawn last, so that a refused call leaves the generator alone
+        problem = problem._replace(seed=torch.randint(2**62, (), device=q.device))
     if backend == "reference":
         out, lse = reference.attention(problem)
         return (out.to(q.dtype), lse.to(sum_dtype(q.dtype))) if return_lse else out.to(q.dtype)
     result = attention_forward(problem, backend)
     out = result.out if result.out.dtype == q.dtype else result.out.to(q.dtype)
     return (out, _lse(result, problem.sinks)) if return_lse else out
+
+
+def _beyond_sdpa(softcap: Any, sinks: Any, return_lse: bool) -> str | None:
+    """Name an argument of the call that PyTorch's kernels lack, if there is one."""
+    if softcap is not None:
+        return "softcap"
+    if sinks is not None:
+        return "sinks"
+    return "return_lse" if return_lse else None
 
 
 def _read_problem(
@@ -98,7 +112,6 @@ def _read_problem(
     dropout: Any = 0.0,
 ) -> Problem:
     """Check the options of a call whose `q`, `k`, `v` and `mask` have been read."""
-    dropout = checks.read_dropout(dropout)
     return Problem(
         q=q,
         k=k,
@@ -108,9 +121,8 @@ def _read_problem(
         sinks=checks.read_sinks(sinks, q),
         scale=checks.read_scale(scale, q),
         softcap=checks.read_softcap(softcap),
-        dropout=dropout,
-        # The seed is drawn last, so that a refused call leaves the generator alone.
-        seed=torch.randint(2**62, (), device=q.device) if dropout else None,
+        dropout=checks.read_dropout(dropout),
+        seed=None,
     )
 
 
@@ -146,19 +158,12 @@ def attention_weights(
     check_cells("attention_weights", shape)
     mask = checks.dense(checks.read_mask(mask, shape, like=q, advice=_USE_BIAS), q)
     problem = _read_problem(q, k, k, shape, mask, scale, bias, softcap, sinks)
-    with _without_autocast(q.device):
+    with devices.without_autocast(q.device):
         scores, visible = reference.scores(problem, sum_dtype(q.dtype))
         if problem.sinks is None:
             return masked_softmax(scores, visible).to(q.dtype)
         weights, _ = reference.softmax(scores, visible, problem.sinks)
         return weights.to(q.dtype)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which products on `device` keep their type."""
-    if not torch.amp.is_autocast_available(device.type):
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, enabled=False)
 
 
 def merge_attention(

@@ -10,6 +10,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from keyspan.backends import devices
 from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, sum_dtype, unfused
 from keyspan.functional.choice import backend_module
 from keyspan.functional.operator import Operator
@@ -20,6 +21,8 @@ _MASK = Problem._fields.index("mask")
 
 def _decoded(problem: Problem) -> Problem:
     """Return `problem` with its mask in the form that back ends take."""
+    if not problem.q.is_cpu:
+        devices.refuse_capture(problem.q.device)
     batch, heads, q_len, _ = problem.q.shape
     shape = batch, heads, q_len, problem.k.shape[2]
     fields = list(problem)  # `_replace` takes a microsecond longer

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from keyspan import torch_internals
+from keyspan.backends import devices, upload
 from keyspan.backends.contract import sum_dtype
 from keyspan.mask.arguments import as_tensor, bool_mask, distinct
-from keyspan.mask.core import Mask
-from keyspan.mask.limits import check_shape, check_storage
+from keyspan.mask.core import Mask, operand_of
+from keyspan.mask.encoding import decode, untraced
+from keyspan.mask.limits import check_cells, check_shape, check_storage
 from keyspan.mask.spans import Shape, fits
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -153,8 +155,18 @@ def dense(mask: Any, like: Tensor) -> Tensor:
     """Return a mask that `read_mask` accepts as a bool tensor on the device of `like`."""
     if mask is None:
         return like.new_ones((1, 1, 1, 1), dtype=torch.bool)
-    cells = mask.to_dense() if isinstance(mask, Mask) else as_tensor("mask", mask)
-    return cells.to(like.device)
+    if not isinstance(mask, Mask):
+        return as_tensor("mask", mask).to(like.device)
+    if devices.platform(like.device) == "cpu":
+        return mask.to(like.device).to_dense()
+    check_cells("The dense mask", mask.shape)
+    return _dense_on_device(operand_of(mask), mask.shape, like.device)
+
+
+@untraced(lambda encoded, shape, device: torch.empty(shape, dtype=torch.bool, device=device))
+def _dense_on_device(encoded: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    devices.refuse_capture(device)
+    return upload.dense_on_device(decode(encoded), device)
 
 
 def read_bias(bias: Any, q: Tensor, shape: Shape) -> Tensor | None:

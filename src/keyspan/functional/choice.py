@@ -1,16 +1,76 @@
-"""Which back end runs a call."""
+"""Which back end runs a call: the one that it names, that of `ks.backend`, or the default."""
 
+import contextlib
 import functools
 import importlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from keyspan import torch_internals
+from keyspan.backends import devices
 
-BACKENDS = ("cpu", "triton", "portable", "reference")
+BACKENDS = ("cpu", "sdpa", "triton", "portable", "reference")
 TRITON_MAX_DIM = 256
+CHECKED_TRITON = "triton.checked"  # Triton where it has matched the reference, and else portable
+
+
+class _Setting(threading.local):
+    """What `backend` has set in this thread."""
+
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.backward_pass = -1  # the one in which it was set, if any
+
+
+_setting = _Setting()
+
+
+def backend(name: str | None) -> contextlib.AbstractContextManager[None]:
+    """Set what `backend=None` means in this thread, for the length of a `with` block.
+
+    It reaches every interface: `attention`, the drop-in, the layers, `keyspan.hf` and
+    `keyspan.distributed`. `None` brings back the default. `torch.utils.checkpoint` recomputes on
+    the back end of its forward pass, wherever and whenever the backward pass runs.
+
+    >>> import keyspan as ks
+    >>> q = torch.ones(1, 1, 2, 4)
+    >>> with backend("reference"):
+    ...     out = ks.attention(q, q, q, ks.causal(2))
+    """
+    _check_name(name)
+    if not torch.compiler.is_dynamo_compiling():
+        torch_internals.wrap_checkpoint_recomputations(_on_current_backend)
+    return _set(name)
+
+
+@contextlib.contextmanager
+def _set(name: str | None) -> Iterator[None]:
+    old_name, old_backward_pass = _setting.name, _setting.backward_pass
+    _setting.name = name
+    if not torch.compiler.is_dynamo_compiling():
+        _setting.backward_pass = torch_internals.backward_pass_id()
+    try:
+        yield
+    finally:
+        _setting.name, _setting.backward_pass = old_name, old_backward_pass
+
+
+def current_backend() -> str | None:
+    """Return the name that `backend` has set for calls made here, if it has set one."""
+    name = _setting.name
+    if name is None or torch.compiler.is_dynamo_compiling():
+        return name
+    # A block around `loss.backward()` says nothing of how the forward pass ran.
+    return name if _setting.backward_pass == torch_internals.backward_pass_id() else None
+
+
+def _on_current_backend(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, bound to the present setting for any later call from any thread."""
+    return _set(current_backend())(function)
 
 
 @functools.cache
@@ -20,24 +80,52 @@ def backend_module(name: str) -> Any:
 
 
 def runs_on_cpu_kernels(x: Tensor) -> bool:
+    """Return whether the `cpu` back end takes the device and the dtype of `x`."""
     return x.is_cpu and x.dtype != torch.float64
 
 
-def choose_backend(name: str | None, q: Tensor, v: Tensor) -> str:
-    """The fastest back end that is proven for these inputs, or `name` if it can run them."""
+def choose_backend(name: str | None, q: Tensor, v: Tensor, beyond_sdpa: str | None = None) -> str:
+    """Return the back end for a call. One that was asked for runs the call or raises.
+
+    Args:
+        name: The call's own `backend` argument.
+        beyond_sdpa: An argument of the call that PyTorch's kernels lack, if there is one.
+    """
     if name is None:
-        # Not "triton" for CUDA: its kernels have yet to pass the contract suite on a GPU.
-        return "cpu" if runs_on_cpu_kernels(q) else "portable"
-    if name not in BACKENDS:
-        raise ValueError(f"backend is {name!r}. Pass None or one of {BACKENDS}.")
+        name = current_backend()
+    if name is None:
+        return _default(q, v, beyond_sdpa)
+    _check_name(name)
+    obstacle = None
     if name == "cpu" and not runs_on_cpu_kernels(q):
-        raise ValueError(
-            f'backend="cpu" takes float32, bfloat16 and float16 on the CPU, but q is {q.dtype} on '
-            f'{q.device}. Pass backend=None or "portable".'
+        obstacle = (
+            f"takes float32, bfloat16 and float16 on the CPU, but q is {q.dtype} on {q.device}"
         )
-    if name == "triton" and (obstacle := _obstacle_to_triton(q, v)):
-        raise ValueError(f'backend="triton" {obstacle}. Pass backend=None or "portable".')
+    elif name == "sdpa" and beyond_sdpa:
+        obstacle = f"cannot take {beyond_sdpa}, which PyTorch's kernels lack"
+    elif name == "triton":
+        obstacle = _obstacle_to_triton(q, v)
+    if obstacle:
+        raise ValueError(f'backend="{name}" {obstacle}. Pass backend=None or "portable".')
     return name
+
+
+def _check_name(name: Any) -> None:
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"backend is {name!r}. Pass None or one of {BACKENDS}.")
+
+
+def _default(q: Tensor, v: Tensor, beyond_sdpa: str | None) -> str:
+    if q.dtype == torch.float64:
+        return "portable"
+    platform = devices.platform(q.device)
+    if platform == "cpu":
+        return "cpu"
+    if not beyond_sdpa:
+        return "sdpa"
+    if platform == "cuda" and not _obstacle_to_triton(q, v):
+        return CHECKED_TRITON
+    return "portable"
 
 
 def _obstacle_to_triton(q: Tensor, v: Tensor) -> str | None:
@@ -59,7 +147,7 @@ def _obstacle_here(device: torch.device, dtype: torch.dtype) -> str | None:
     if triton.knobs.runtime.interpret:
         wrong = "cannot run bfloat16 under TRITON_INTERPRET=1, which multiplies it wrongly"
         return wrong if dtype == torch.bfloat16 else None
-    if device.type != "cuda" or torch.version.hip:
+    if devices.platform(device) != "cuda":
         return f"needs an NVIDIA GPU, or TRITON_INTERPRET=1, but q is on {device}"
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return f"needs compute capability 8.0 or more, but {device} has {capability}"

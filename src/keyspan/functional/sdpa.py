@@ -166,7 +166,7 @@ def _attend(
 ) -> Tensor:
     if dense is None or dense.dtype != torch.bool:
         return attention(q, k, v, mask, bias=dense, scale=scale, dropout=dropout)
-    allowed = dense if mask is None else dense & mask.to(dense.device).to_dense()
+    allowed = dense if mask is None else dense & checks.dense(mask, dense)
     return attention(q, k, v, allowed, scale=scale, dropout=dropout)
 
 

@@ -104,7 +104,7 @@ def _read_scores(
         )
     valid = valid_lengths(lengths[None] if scores.ndim == 2 else lengths, q_len, kv_len)
     if isinstance(visible, Tensor):
-        return rows, visible & valid.to(visible.device).to_dense()
+        return rows, visible & checks.dense(valid, visible)
     return rows, valid if visible is None else valid & visible
 
 
