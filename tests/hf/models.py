@@ -2,14 +2,19 @@
 
 import copy
 import functools
+from inspect import signature
 
 import torch
+from transformers import LlamaModel
 
 import keyspan.hf
 from tools.hf_sweep import tiny
 from tools.hf_sweep.checks import tokens
 
 _KINDS = {"t5": "seq2seq", "bart": "seq2seq", "bert": "masked", "modernbert": "masked"}
+
+# The keyword for a cache, which transformers has renamed.
+CACHE = "cache" if "cache" in signature(LlamaModel.forward).parameters else "past_key_values"
 
 TOKENS = tokens(1, 12)
 POSITIONS = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5, 6]])

@@ -1,9 +1,11 @@
 import pytest
 import torch
 import transformers
+from transformers.models.vit import modeling_vit
 
 import keyspan as ks
 import keyspan.hf
+from keyspan.hf.attention import attention_function
 from tests.hf.models import POSITIONS, TOKENS, assert_close, eager, pair, switched
 from tools.hf_sweep import checks, tiny
 
@@ -104,3 +106,49 @@ def test_an_image_among_the_tokens():
     assert_close(model(**inputs).logits, reference(**inputs).logits)
     inputs["position_ids"] = torch.tensor([[*range(8), *range(4)]])
     assert_close(model(**inputs).logits[:, 8:], reference(row[:, 8:]).logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "bert"])
+def test_the_weights_that_are_returned_get_eagers_gradient(name):
+    gradients = []
+    for model in pair(name):
+        output = model(TOKENS, output_attentions=True)
+        output.attentions[0].retain_grad()
+        output.logits.square().mean().backward()
+        gradients.append([output.attentions[0].grad, model.get_input_embeddings().weight.grad])
+    assert_close(*gradients)
+
+
+def test_nan_in_padding_stays_there_when_weights_are_returned():
+    model, keep = switched("llama"), checks.padded_mask("left")
+    embeddings = torch.randn(2, 12, 64).masked_fill(keep[..., None] == 0, torch.nan)
+    output = model(inputs_embeds=embeddings, attention_mask=keep, output_attentions=True)
+    assert output.logits[keep == 1].isfinite().all()
+
+
+def test_a_keyword_that_keyspan_does_not_know_is_refused():
+    class Layer(torch.nn.Module):
+        def forward(self, x, **others):
+            return attention_function(self, x, x, x, None, temperature=2.0, **others)
+
+    class Plain(torch.nn.Module):
+        def forward(self, x, **others):
+            return attention_function(self, x, x, x, None, **others)
+
+    x = torch.randn(1, 2, 3, 4)
+    with pytest.raises(ValueError, match="passes temperature to its attention"):
+        Layer()(x)
+    assert torch.equal(Plain()(x, modality="text")[0], Plain()(x)[0])
+
+
+def test_a_keyword_that_only_eager_attention_reads_is_refused(monkeypatch):
+    def eager_attention(module, query, key, value, attention_mask, dropout=0.0, **others):
+        return others.get("gate")
+
+    class Layer(modeling_vit.ViTAttention):
+        pass
+
+    monkeypatch.setattr(modeling_vit, "eager_attention_forward", eager_attention)
+    x = torch.randn(1, 2, 3, 4)
+    with pytest.raises(ValueError, match="passes gate to its attention"):
+        attention_function(Layer(transformers.ViTConfig()), x, x, x, None, gate=x)

@@ -1,8 +1,11 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
+import keyspan as ks
 import keyspan.hf
 from keyspan.hf.documents import read_documents
 from tests.hf.models import (
@@ -19,18 +22,24 @@ from tests.hf.models import (
 from tools.hf_sweep import checks, tiny
 
 
-def ids(length, batch=1, **markers):
-    names = ("mask", "positions", "cu", "seq_idx")
-    given = [torch.tensor(markers[name]) if name in markers else None for name in names]
-    documents = read_documents((batch, length), *given, None)
-    return documents.ids.tolist() if documents.packed else None
+def ids(length, batch=1, first=0, **markers):
+    names = {"mask": "attention_mask", "positions": "position_ids", "cu": "cu_seq_lens_q"}
+    given = {names.get(name, name): torch.tensor(value) for name, value in markers.items()}
+    documents = read_documents(given, (batch, length), first)
+    return documents and documents.ids.tolist()
 
 
 @pytest.mark.parametrize(
     ("markers", "expected"),
     [
         ({"positions": [[0, 1, 0, 0, 1]]}, [[1, 1, 2, 3, 3]]),
-        ({"positions": [[5, 6, 2, 3, 4]]}, [[1, 1, 2, 2, 2]]),
+        ({"positions": [[5, 6, 2, 3, 4]], "first": 2}, [[1, 1, 2, 2, 2]]),
+        ({"positions": [[0, 1, 2, 3, 4]], "first": 2}, None),
+        ({"positions": [[5, 6, 2, 3, 4]], "cu": [0, 2, 5]}, [[1, 1, 2, 2, 2]]),
+        ({"positions": [[0, 0, 0, 0, 0]]}, None),
+        ({"positions": [[7, 0, 0, 0, 0]], "mask": [[0, 1, 1, 1, 1]]}, None),
+        ({"positions": [[0, 1, 2, 2, 3]]}, None),
+        ({"positions": [[[0, 4, 5, 2, 3]]] * 3}, None),
         ({"positions": [[0, 1, 7, 8, 20]]}, None),
         ({"positions": [[0, 0, 1, 0, 2]], "mask": [[0, 1, 1, 0, 1]]}, None),
         ({"positions": [[0, 1, 9, 0, 1]], "mask": [[1, 1, 0, 1, 1]]}, [[1, 1, 0, 2, 2]]),
@@ -54,6 +63,9 @@ def test_where_documents_start(markers, expected):
     [
         ({"mask": [[1, 2, 1, 2, 2]]}, "in separate places"),
         ({"mask": [[1, 1, 2, 2, 1]]}, "in separate places"),
+        ({"positions": [[5, 6, 2, 3, 4]]}, "fall to 2 at slot 2 of row 0"),
+        ({"positions": [[0, 1, 2, 0, 1]], "first": 2}, "position_ids_start=2"),
+        ({"positions": [[0, 1, 2, 0, 1]], "first": 2, "cu": [0, 3, 5]}, "position_ids_start=2"),
         ({"cu": [0, 2, 4]}, "cu_seq_lens_q ends at 4"),
         ({"seq_idx": [[0, 1]]}, "seq_idx is"),
     ],
@@ -228,3 +240,82 @@ def test_trainer_with_a_flattening_collator(flash_arguments, tmp_path):
         reference(row, labels=row, num_items_in_batch=20).loss.backward()
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert_close(ours, theirs - theirs.grad)
+
+
+@pytest.mark.parametrize(
+    ("name", "positions"),
+    [
+        ("bert", [0] * 6),
+        ("gpt2", [3] * 6),
+        ("llama", [0, 1, 2, 2, 3, 4]),
+        ("llama", [4, 9] + [9] * 4),
+    ],
+)
+def test_positions_that_mark_nothing_give_eagers_output(name, positions):
+    model, reference = pair(name)
+    inputs = {"input_ids": TOKENS[:, :6], "position_ids": torch.tensor([positions])}
+    expected = reference(**inputs, attention_mask=torch.ones(1, 6)).logits
+    assert_close(model(**inputs).logits, expected)
+
+
+def test_a_fall_is_taken_under_the_callers_own_mask():
+    model, reference = pair("llama")
+    inputs = {"input_ids": TOKENS[:, :6], "position_ids": torch.tensor([[0, 1, 2, 3, 2, 3]])}
+    with pytest.raises(ValueError, match="4-D tensor"):
+        model(**inputs)
+    expected = reference(**inputs, attention_mask=torch.ones(1, 6)).logits
+    assert_close(model(**inputs, attention_mask=ks.causal(6)).logits, expected)
+
+
+@pytest.mark.parametrize("flash_arguments", [False, True])
+def test_a_collator_must_start_at_the_models_first_position(flash_arguments):
+    reference = tiny.build("masked", "xlm-roberta")
+    model = keyspan.hf.enable(copy.deepcopy(reference))
+    samples = [{"input_ids": row.tolist()} for row in TOKENS[0].split([5, 7])]
+
+    def logits(start):
+        collator = transformers.DataCollatorWithFlattening(
+            position_ids_start=start, return_flash_attn_kwargs=flash_arguments
+        )
+        return model(**collator(samples)).logits
+
+    with pytest.raises(ValueError, match="position_ids_start=2"):
+        logits(0)
+    assert_close(logits(2), apart(reference))
+
+
+@pytest.mark.parametrize("marker", MARKERS)
+@pytest.mark.parametrize("name", ["bert", "distilbert", "llama"])
+def test_a_head_that_pools_refuses_documents(name, marker):
+    config = tiny.build("causal" if name == "llama" else "masked", name).config
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    with pytest.raises(ValueError, match="pack=True"):
+        keyspan.hf.enable(model)(TOKENS, **{marker: MARKERS[marker]})
+
+
+def test_no_result_stands_for_a_row_of_documents():
+    model = keyspan.hf.enable(transformers.AutoModel.from_config(eager("bert").config).eval())
+    assert model(TOKENS).pooler_output is not None
+    assert model(TOKENS, NUMBERS).pooler_output is None
+    assert model(TOKENS, NUMBERS, return_dict=False)[1] is None
+    answerer = transformers.AutoModelForQuestionAnswering.from_config(eager("bert").config)
+    assert keyspan.hf.enable(answerer)(TOKENS, NUMBERS).start_logits.shape == (1, 12)
+    with pytest.raises(ValueError, match="one result for a whole row"):
+        answerer(TOKENS, NUMBERS, start_positions=TOKENS[:, 0], end_positions=TOKENS[:, 0])
+
+
+@pytest.mark.parametrize("marker", MARKERS)
+@pytest.mark.parametrize("name", ["gpt2", "opt", "bert"])
+def test_the_loss_is_that_of_the_documents_alone(name, marker):
+    model, reference = pair(name)
+    documents = TOKENS.split([5, 7], 1)
+    counts = [5, 7] if name == "bert" else [4, 6]
+    losses = [n * reference(x, labels=x).loss for n, x in zip(counts, documents, strict=True)]
+    labels, expected = TOKENS.clone(), sum(losses) / sum(counts)
+    for call in (model, model.forward):
+        assert_close(call(TOKENS, labels=labels, **{marker: MARKERS[marker]}).loss, expected)
+    assert torch.equal(labels, TOKENS)
+    if name != "bert":
+        shifted = torch.nn.functional.pad(TOKENS[:, 1:], (0, 1), value=-100)
+        output = model(TOKENS, labels=labels, shift_labels=shifted, **{marker: MARKERS[marker]})
+        assert_close(output.loss, expected)

@@ -1,10 +1,12 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
-from transformers import StaticCache
+from transformers import DynamicCache
 
-from tests.hf.models import MARKERS, NUMBERS, POSITIONS, TOKENS, apart, assert_close, pair
+from keyspan.hf.arguments import cache_in
+from tests.hf.models import CACHE, MARKERS, NUMBERS, TOKENS, assert_close, pair, switched
 from tools.hf_sweep import checks
 
 CACHES = [{}, {"cache_implementation": "static"}, {"use_cache": False}]
@@ -35,63 +37,106 @@ def test_an_encoder_decoder(options):
     assert_close(*(generate(model, checks.tokens(2, 12), **options) for model in pair("t5")))
 
 
-def test_right_padding_is_no_restart():
-    keep = checks.padded_mask("right")
-    assert_close(*(generate(m, checks.tokens(2, 12), attention_mask=keep) for m in pair("gpt2")))
+@pytest.mark.parametrize("options", CACHES, ids=str)
+@pytest.mark.parametrize("name", ["gpt2", "roberta"])
+def test_right_padding_is_no_restart(name, options):
+    options = {"attention_mask": checks.padded_mask("right")} | options
+    assert_close(*(generate(model, checks.tokens(2, 12), **options) for model in pair(name)))
 
 
 @pytest.mark.parametrize("options", [*CACHES, {"num_beams": 2}], ids=str)
-@pytest.mark.parametrize("marker", ["position_ids", "attention_mask"])
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", "llama4_text"])
-def test_the_last_document_carries_on(name, marker, options):
-    model, reference = pair(name)
-    ours = generate(model, TOKENS, **{marker: MARKERS[marker]}, **options)
-    assert_close(ours, generate(reference, TOKENS[:, 5:], **options))
+@pytest.mark.parametrize("marker", MARKERS)
+def test_generate_refuses_documents(marker, options):
+    with pytest.raises(ValueError, match="Pass the last document alone"):
+        generate(switched("gpt2"), TOKENS, **{marker: MARKERS[marker]}, **options)
+
+
+@pytest.mark.parametrize(
+    "markers",
+    [
+        *({name: value} for name, value in MARKERS.items()),
+        {"attention_mask": 3 - NUMBERS},
+        {"seq_idx": torch.ones(1, 7, dtype=torch.int32)},
+    ],
+)
+@torch.no_grad()
+def test_generate_refuses_documents_after_a_cached_prefix(markers):
+    model = switched("llama")
+    cache = cache_in(model(TOKENS[:, :5]))
+    with pytest.raises(ValueError, match="Pass the last document alone"):
+        generate(model, TOKENS, **{CACHE: cache}, **markers)
+    assert cache.get_seq_length() == 5
+
+
+@pytest.mark.parametrize("cut", [0, 3, 5])
+@pytest.mark.parametrize("marker", ["attention_mask", "position_ids", "seq_idx"])
+@torch.no_grad()
+def test_a_call_with_a_cache_refuses_documents(marker, cut):
+    model = switched("gpt2")
+    cache = cache_in(model(TOKENS[:, :cut])) if cut else DynamicCache()
+    marks = MARKERS[marker][:, 0 if marker == "attention_mask" else cut :]
+    with pytest.raises(ValueError, match="Pass the last document alone"):
+        model(TOKENS[:, cut:], **{marker: marks, CACHE: cache})
+    assert cache.get_seq_length() == cut
 
 
 @pytest.mark.parametrize("marker", MARKERS)
+@pytest.mark.parametrize("fork", [lambda x: x, copy.copy, copy.deepcopy, DynamicCache])
 @torch.no_grad()
-def test_it_carries_on_by_hand_without_markers(marker):
+def test_the_cache_of_documents_refuses_to_be_used(marker, fork):
     model, reference = pair("gpt2")
-    cache = model(TOKENS, **{marker: MARKERS[marker]}).cache
-    cache.crop(-3)
-    steps = [model(TOKENS[:, 9:10], cache=copy.deepcopy(cache)).logits]
-    steps.append(model(TOKENS[:, 9:], cache=cache).logits[:, 1:])
-    assert_close(torch.cat(steps, 1), apart(reference)[:, 9:])
+    cache = cache_in(model(TOKENS, **{marker: MARKERS[marker]}))
+    for user in (model, reference):
+        with pytest.raises(ValueError, match="comes from input that marked documents"):
+            user(TOKENS[:, :1], **{CACHE: fork(cache)})
 
 
-@pytest.mark.parametrize("cut", [3, 5, 6])
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
 @torch.no_grad()
-def test_a_document_may_start_in_a_later_call(cut):
-    model, reference = pair("gpt2")
-    for name, cached in (("position_ids", cut), ("attention_mask", 0)):
-        cache = model(TOKENS[:, :cut], **{name: MARKERS[name][:, :cut]}).cache
-        logits = model(TOKENS[:, cut:], cache=cache, **{name: MARKERS[name][:, cached:]}).logits
-        assert_close(logits, apart(reference)[:, cut:])
-
-
-@torch.no_grad()
-def test_documents_follow_the_rows_of_a_cache():
-    model, reference = pair("llama")
-    rows, numbers = TOKENS.repeat(2, 1), torch.cat([NUMBERS, 3 - NUMBERS.flip(1)])
-    cache = model(rows[:, :-1], attention_mask=numbers[:, :-1]).cache
-    cache.reorder_cache(torch.tensor([1, 0, 1]))
-    logits = model(rows[[1, 0, 1], -1:], cache=cache).logits
-    expected = [apart(reference, lengths=lengths) for lengths in ((7, 5), (5, 7), (7, 5))]
-    assert_close(logits, torch.cat(expected)[:, -1:])
-    cache.layers[-1].keys = cache.layers[-1].keys + 1
-    with pytest.raises(ValueError, match="changed outside the model"):
-        model(rows[[1, 0, 1], -1:], cache=cache)
-
-
-@torch.no_grad()
-def test_a_cache_that_is_reset_forgets_its_documents():
-    model, reference = pair("llama")
-    cache = StaticCache(model.config, max_cache_len=16)
-    model(TOKENS, position_ids=POSITIONS, cache=cache)
-    cache.reset()
-    model(TOKENS[:, :11], cache=cache)
-    assert_close(model(TOKENS[:, 11:], cache=cache).logits, reference(TOKENS).logits[:, 11:])
+def test_any_sequence_of_calls_equals_eager_or_is_refused(name, seed):
+    """Both models get the same chunks, masks, positions, crops, reorders and copies."""
+    random = np.random.default_rng(seed)
+    models, caches = pair(name), [DynamicCache(), DynamicCache()]
+    keep = torch.ones(3, 0, dtype=torch.long)
+    for _ in range(14):
+        action = random.choice(["call", "call", "call", "mark", "crop", "reorder", "copy"])
+        past = keep.shape[1]
+        if action == "crop" and past > 2:
+            keep = keep[:, :-2]
+            for cache in caches:
+                cache.crop(-2)
+        elif action == "reorder" and past:
+            order = torch.from_numpy(random.integers(0, 3, 3))
+            keep = keep[order]
+            for cache in caches:
+                cache.reorder_cache(order)
+        elif action == "copy" and past:
+            fork = [copy.deepcopy, DynamicCache][random.integers(2)]
+            caches = [fork(cache) for cache in caches]
+        elif action in ("call", "mark"):
+            new = int(random.integers(1, 5))
+            real = torch.from_numpy(random.random((3, new)) < 0.8)
+            mask = torch.cat([keep, real.long()], 1)
+            slots = torch.arange(past, past + new)[None]
+            counted = (mask.cumsum(1) - 1).clamp(min=0)[:, past:]
+            positions = [None, slots, counted, 2 * counted][random.integers(4)]
+            tokens = torch.from_numpy(random.integers(20, 200, (3, new)))
+            inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+            if action == "mark" and (real.any(1) & keep.any(1)).any():
+                marks = [
+                    {"position_ids": (real.cumsum(1) - 1).clamp(min=0)},
+                    {"attention_mask": torch.cat([keep, 2 * real], 1)},
+                    {"seq_idx": torch.ones_like(tokens)},
+                ][random.integers(3)]
+                with pytest.raises(ValueError, match="Pass the last document alone"):
+                    models[0](**inputs | marks, **{CACHE: caches[0]})
+            ours, theirs = (
+                model(**inputs, **{CACHE: cache}).logits[real]
+                for model, cache in zip(models, caches, strict=True)
+            )
+            assert_close(ours, theirs)
+            keep = mask
 
 
 @pytest.mark.parametrize("options", CACHES, ids=str)

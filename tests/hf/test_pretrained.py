@@ -9,6 +9,8 @@ import transformers
 import keyspan.hf
 from tools.hf_sweep import checks, tiny
 
+pytestmark = pytest.mark.downloads
+
 MODELS = {
     "distilbert/distilgpt2": transformers.AutoModelForCausalLM,
     "sentence-transformers/all-MiniLM-L6-v2": transformers.AutoModel,
@@ -78,4 +80,4 @@ def test_bfloat16(loaded):
     half = copy.deepcopy(reference).bfloat16()
     exact, theirs, ours = real(reference), real(half), real(keyspan.hf.enable(half))
     assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
-    assert half._keyspan.findings.packing_fault is None
+    assert half._keyspan.findings.documents_fault is None

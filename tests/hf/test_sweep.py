@@ -50,7 +50,7 @@ def test_architecture(kind, name, settings, verdict, monkeypatch):
 
 def test_the_sweep_notices_a_leak(monkeypatch):
     eager = tiny.build("causal", "lfm2")
-    monkeypatch.setattr("keyspan.hf.arguments.check_packing", lambda *_: None)
+    monkeypatch.setattr("keyspan.hf.documents.check_takes_documents", lambda *_: None)
     with pytest.raises(AssertionError, match="packed by"):
         checks.judge("causal", eager)
 

@@ -1,16 +1,19 @@
 import copy
+import inspect
 import pickle
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
 
 import keyspan.hf
 from tests.hf.models import NUMBERS, POSITIONS, TOKENS, apart, assert_close, eager, pair, switched
-from tools.hf_sweep import tiny
+from tools.hf_sweep import checks, tiny
 
 
 def snapshot(model):
@@ -93,6 +96,7 @@ def test_a_wrapper_is_switched_through():
 
 def test_loading_with_keyspan_and_saving(tmp_path):
     switched("persimmon").save_pretrained(tmp_path)
+    keyspan.hf.register()
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert load(tmp_path).config._attn_implementation == "sdpa"
     model = load(tmp_path, attn_implementation="keyspan")
@@ -134,31 +138,121 @@ torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
     subprocess.run([sys.executable, "-c", script, tmp_path / "saved"], check=True)
 
 
-def test_a_model_that_shares_the_config_is_right_or_refuses():
+def test_a_model_that_shares_the_config_stays_as_it_is():
     model = eager("llama")
     other = copy.deepcopy(model, {id(model.config): model.config})
+    before = snapshot(other)
     keyspan.hf.enable(model)
-    with pytest.raises(ValueError, match="hooks did not run"):
-        other(TOKENS, position_ids=POSITIONS)
-    assert_close(other(TOKENS).logits, eager("llama")(TOKENS).logits)
+    assert snapshot(other) == before
+    assert model.config is model.model.config is model.model.layers[0].self_attn.config
     assert_keeps_documents_apart(keyspan.hf.enable(other))
 
 
-def test_set_attn_implementation_is_checked_too():
+@pytest.mark.parametrize("shared", ["config", "embeddings", "base model"])
+def test_the_check_does_not_change_another_threads_call(shared):
+    first = switched("llama")
+    part = {"config": first.config, "embeddings": first.model.embed_tokens}.get(shared, first.model)
+    second = eager("llama")
+    if shared == "config":
+        second = tiny.from_config("causal", part, "eager")
+        for module in second.modules():
+            if "config" in vars(module):
+                module.config = part
+    elif shared == "embeddings":
+        second.model.embed_tokens = part
+    else:
+        second.model = part
+    expected, results = apart(eager("llama")), []
+
+    def call_first(*_):
+        results.append(pool.submit(first, TOKENS, NUMBERS).result(60).logits)
+
+    with ThreadPoolExecutor(1) as pool, second.lm_head.register_forward_hook(call_first):
+        keyspan.hf.enable(second)
+    assert len(results) > 5
+    for logits in results:
+        assert_close(logits, expected)
+
+
+def test_only_register_installs_a_process_wide_hook():
+    script = """
+import pytest, torch, transformers, keyspan.hf
+from torch.nn.modules import module
+hooks = lambda: sum(len(x) for name, x in vars(module).items() if name.endswith("_hooks"))
+config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
+before, tokens = hooks(), torch.ones(1, 3, dtype=torch.long)
+model = keyspan.hf.enable(transformers.GPT2Model(config))
+assert hooks() == before
+with pytest.raises(ValueError, match="register"):
+    transformers.GPT2Model(model.config)(tokens)
+keyspan.hf.register()
+transformers.GPT2Model(model.config)(tokens)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_model_whose_calls_are_not_seen_is_refused():
     keyspan.hf.register()
     model = eager("lfm2")
     model.set_attn_implementation("keyspan")
-    with pytest.raises(ValueError, match="a convolution"):
+    with pytest.raises(ValueError, match=r"Call keyspan.hf.enable"):
         model(TOKENS, attention_mask=NUMBERS)
 
 
 def test_forward_called_directly():
     model, reference = pair("bert")
-    keep = (NUMBERS == 1).long()
-    assert_close(model.bert.forward(TOKENS, keep)[0], reference.bert(TOKENS, keep)[0])
-    with pytest.raises(ValueError, match=r"rather than model.forward"):
-        model.bert.forward(TOKENS, NUMBERS)
     assert_close(model.forward(TOKENS, NUMBERS).logits, apart(reference))
+    assert_close(model.cls(model.bert.forward(TOKENS, NUMBERS)[0]), apart(reference))
+    assert inspect.signature(model.forward) == inspect.signature(reference.forward)
+
+
+@pytest.mark.parametrize("enabled_first", [False, True])
+def test_forward_replaced_by_another_library(enabled_first):
+    model = switched("llama") if enabled_first else eager("llama")
+    add_hook_to_module(model, ModelHook())
+    replaced = model.forward
+    assert_keeps_documents_apart(keyspan.hf.enable(model))
+    assert_keeps_documents_apart(copy.deepcopy(model))
+    assert keyspan.hf.disable(model).forward is replaced
+    assert_close(model(TOKENS).logits, eager("llama")(TOKENS).logits)
+    assert_keeps_documents_apart(keyspan.hf.enable(model))
+
+
+def test_a_data_parallel_replica_runs_its_own_weights():
+    def replicate(module):
+        replica = module._replicate_for_data_parallel()
+        replica._modules = {name: replicate(child) for name, child in module._modules.items()}
+        for name, weight in module._parameters.items():
+            setattr(replica, name, None if weight is None else 2 * weight)
+        return replica
+
+    model, reference = map(replicate, pair("llama"))
+    assert_close(model(TOKENS, NUMBERS).logits, apart(reference))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_dynamically_quantised_model(name):
+    reference = torch.ao.quantization.quantize_dynamic(eager(name), {torch.nn.Linear})
+    model = keyspan.hf.enable(copy.deepcopy(reference))
+    for side in ("left", "right"):
+        keep = checks.padded_mask(side)
+        ours, theirs = (m(checks.tokens(2, 12), keep).logits[keep == 1] for m in (model, reference))
+        exact = eager(name)(checks.tokens(2, 12), keep).logits[keep == 1]
+        assert (ours - exact).norm() < 2 * (theirs - exact).norm()
+    assert (model(TOKENS, NUMBERS).logits - apart(eager(name))).norm() < 0.2 * exact.norm()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused():
+    model = switched("bert")
+    with pytest.raises(ValueError, match="would keep the mask"):
+        torch.jit.trace(lambda x, keep: model(x, keep).logits, (TOKENS, torch.ones_like(TOKENS)))
+
+
+def test_a_pipeline_is_told_to_pass_its_model():
+    with pytest.raises(TypeError, match="Pass its `model`"):
+        keyspan.hf.enable(types.SimpleNamespace(model=eager("gpt2")))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

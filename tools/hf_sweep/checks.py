@@ -153,12 +153,14 @@ def _loaded_with_keyspan(kind, eager):
 def judge(kind, eager):
     """How keyspan does on an eager model. A silent difference raises `AssertionError`."""
     model, loaded = copy.deepcopy(eager), _loaded_with_keyspan(kind, eager)
+    random_state = torch.get_rng_state()
     try:
         keyspan.hf.enable(model)
     except ValueError as error:
         assert loaded is None, "enable refuses it, but attn_implementation does not"
         assert model.config._attn_implementation == "eager", "it was refused, but changed"
         return Outcome(REFUSED, str(error).partition("cannot run: ")[2])
+    assert torch.equal(random_state, torch.get_rng_state()), "enable drew random numbers"
     expected = unmasked(eager)
     assert_same("without a mask", unmasked(model), expected)
     if loaded is not None:

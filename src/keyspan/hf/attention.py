@@ -1,5 +1,10 @@
 """The attention function that transformers calls in each layer."""
 
+import functools
+import inspect
+import math
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -8,9 +13,17 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import keyspan as ks
 from keyspan import Mask
-from keyspan.hf.carrier import LayerMask
+from keyspan.functional.choice import current_backend
+from keyspan.hf.masks import LayerMask
+from keyspan.torch_internals import assume_constant_result
 
 _TINY = 2**20  # multiply-adds for the scores
+
+# Keywords that layers pass for the sake of other kernels, and that change no score.
+_HINTS = frozenset({"position_ids", "deterministic", "use_cache", "output_hidden_states"})
+# Keywords that repeat what the mask says, if there is a mask.
+_MASK_HINTS = _HINTS | {"sliding_window", "indices", "seq_idx", "cache_position"}
+_MASK_HINTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 
 
 def attention_function(
@@ -27,18 +40,27 @@ def attention_function(
     position_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     output_attentions: bool | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns the output as `(batch, q_len, heads, dim)`, and the weights if they are wanted."""
+    """Return the output as `(batch, q_len, heads, dim)`, and the weights if they are wanted."""
     if sinks is not None:
         raise ValueError(
             f"sinks is {tuple(sinks.shape)}: {type(module).__name__} has a sink for each token, "
             "and keyspan takes one for each head"
         )
+    hints = _HINTS if attention_mask is None else _MASK_HINTS
+    for name, given in others.items():
+        if given is not None and name not in hints and _is_meant_for(type(module), name):
+            raise ValueError(
+                f"{type(module).__name__} passes {name} to its attention, and keyspan does not "
+                'know what it means. Use attn_implementation="sdpa" or "eager" for this model.'
+            )
+
     mask: Mask | Tensor | None
     bias = position_bias
     if isinstance(attention_mask, LayerMask):
-        mask, output_attentions = attention_mask.mask, attention_mask.weights or output_attentions
+        mask = attention_mask.mask
+        output_attentions = attention_mask.wants_weights or output_attentions
     else:
         mask = _implied(module, is_causal, query, key) if attention_mask is None else attention_mask
         if isinstance(mask, Tensor) and mask.is_floating_point():
@@ -52,36 +74,83 @@ def attention_function(
     if s_aux is not None:
         s_aux = _like_scores(s_aux, query)
     dropout = dropout if dropout and module.training else 0.0
-    if mask is None and softcap is None and s_aux is None and _is_tiny_step(query, key, bias):
+    options: dict[str, Any] = {"scale": scaling, "bias": bias, "softcap": softcap, "sinks": s_aux}
+
+    weights = None
+    if output_attentions:
+        weights = ks.attention_weights(query, key, mask, **options)
+        weights = nn.functional.dropout(weights, dropout)
+        out = _weighted_values(weights, value)
+    elif mask is None and softcap is None and s_aux is None and _is_tiny_step(query, key, bias):
         out = scaled_dot_product_attention(
             query, key, value, bias, dropout, scale=scaling, enable_gqa=True
         )
     else:
-        out = ks.attention(
-            query, key, value, mask,
-            scale=scaling, bias=bias, softcap=softcap, sinks=s_aux, dropout=dropout,
-        )  # fmt: skip
-    weights = None
-    if output_attentions:
-        weights = ks.attention_weights(
-            query, key, mask, scale=scaling, bias=bias, softcap=softcap, sinks=s_aux
-        )
+        out = ks.attention(query, key, value, mask, dropout=dropout, **options)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    """Return `weights @ value`, so that the weights that a caller gets are on the gradient's path.
+
+    A value that is not finite spoils only the rows that give it weight.
+    """
+    value = value.repeat_interleave(weights.shape[1] // value.shape[1], 1)
+    finite = value.isfinite()
+    out = weights @ value.where(finite, 0).to(weights.dtype)
+    spoiled = (weights != 0).to(weights.dtype) @ (~finite).to(weights.dtype)
+    return out.masked_fill(spoiled > 0, math.nan)
+
+
+@assume_constant_result
+def _is_meant_for(layer_class: type, keyword: str) -> bool:
+    """Return whether the layer or its eager attention names `keyword`.
+
+    Any other keyword is one of the model's own arguments, which transformers hands to every layer.
+    """
+    return keyword in _keywords_named(layer_class)
+
+
+@functools.cache
+def _keywords_named(layer_class: Any) -> frozenset[str]:
+    forward = inspect.unwrap(layer_class.forward)
+    names = set(_strings(forward.__code__.co_consts))
+    for global_name in forward.__code__.co_names:
+        function = inspect.unwrap(forward.__globals__.get(global_name, int))
+        code = getattr(function, "__code__", None)
+        if isinstance(code, CodeType) and {"attention_mask", "dropout"} <= set(code.co_varnames):
+            names.update(inspect.signature(function).parameters, _strings(code.co_consts))
+    return frozenset(names)
+
+
+def _strings(constants: tuple[Any, ...]) -> Iterator[str]:
+    """Yield the strings among a function's constants, which include the keywords of its calls."""
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple):
+            yield from _strings(constant)
 
 
 def _is_tiny_step(query: Tensor, key: Tensor, bias: Tensor | None) -> bool:
     """With one query and few keys, a call's fixed cost is all of it, and PyTorch's is in C++."""
     small = query.shape[2] == 1 and query.numel() * key.shape[2] < _TINY
-    return small and query.is_cpu and (bias is None or bias.dtype == query.dtype)
+    return (
+        small
+        and query.is_cpu
+        and current_backend() is None
+        and (bias is None or bias.dtype == query.dtype)
+    )
 
 
 def _implied(module: nn.Module, is_causal: bool | None, query: Tensor, key: Tensor) -> Mask | None:
+    """Return the mask of a layer that was given none."""
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     return ks.causal(query.shape[2], key.shape[2]) if causal and query.shape[2] > 1 else None
 
 
 def _split(additive: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """An additive mask as a mask and a bias. transformers hides with the lowest finite number."""
+    """Split an additive mask into a mask and a bias. transformers hides with the lowest number."""
     additive = additive[(None,) * (4 - additive.ndim)]
     hidden = additive <= torch.finfo(additive.dtype).min / 2
     return ~hidden, additive if bias is None else additive + bias

@@ -1,22 +1,88 @@
-"""The mask function that transformers calls, once for each kind of layer in a pass."""
+"""The mask function that transformers calls, and the mask that it hands to each layer."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.masking_utils import causal_mask_function
 
 import keyspan as ks
 from keyspan import Mask
-from keyspan.hf import calls
-from keyspan.hf.arguments import Call
-from keyspan.hf.carrier import LayerMask
-from keyspan.hf.limits import check_empty_rows
-from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask, without_packing
-from keyspan.hf.state import outside_graph
-from keyspan.mask.encoding import is_traced
+from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask
+from keyspan.hf.state import findings_of, outside_graph, running
+from keyspan.torch_internals import is_traced, tree_map_only
+
+
+class LayerMask:
+    """A `Mask`, with all else that a layer needs of the call: a checkpointed one finds it here.
+
+    To a model that computes with its mask, it is the additive tensor that eager attention gets.
+    That tensor is made only then.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        mask: Mask | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: Any,
+        wants_weights: bool,
+    ) -> None:
+        self.mask = mask  # None where nothing is hidden
+        self.shape, self.dtype, self.device = torch.Size(shape), dtype, torch.device(device)
+        self.wants_weights = wants_weights
+        self._additive: Tensor | None = None
+
+    def _spans(self) -> Mask:
+        return ks.full(*self.shape[2:]) if self.mask is None else self.mask
+
+    def additive(self) -> Tensor:
+        if self._additive is None:
+            cells = self._spans().to(self.device).to_additive(self.dtype)
+            self._additive = cells.clamp_(min=torch.finfo(self.dtype).min).expand(self.shape)
+        return self._additive
+
+    def to(self, *args: Any, **kwargs: Any) -> "LayerMask | Tensor":
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if not like.is_floating_point():
+            return self.additive().to(*args, **kwargs)
+        return LayerMask(self.mask, self.shape, like.dtype, like.device, self.wants_weights)
+
+    def __getitem__(self, key: Any) -> "LayerMask | Tensor":
+        items = key if isinstance(key, tuple) else (key,)
+        only_slices = all(isinstance(item, slice) or item is ... for item in items)
+        if only_slices and items[0] in (..., slice(None)):
+            part = self._spans()[key]
+            shape = (self.shape[0], *part.shape[1:])
+            return LayerMask(part, shape, self.dtype, self.device, self.wants_weights)
+        return self.additive()[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name.endswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"keyspan's attention mask is read-only, and has no {name}.")
+        return getattr(self.additive(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls.additive, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_additive(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self.additive(), name)(*others)
+
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "neg", *_COMPARISONS):
+    setattr(LayerMask, f"__{_name}__", _on_additive(f"__{_name}__"))
 
 
 @outside_graph
@@ -30,51 +96,63 @@ def mask_function(
     attention_mask: Tensor | Mask | LayerMask | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    config: PreTrainedConfig | None = None,
     **_: Any,
 ) -> LayerMask:
-    call, shape = calls.current(), (batch_size, 1, q_length, kv_length)
+    """Build the mask for one kind of layer, once in each pass."""
+    call = running.call
+    if call is None and hasattr(config, "vocab_size"):
+        # Its arguments went unread, and `attention_mask` has lost its document numbers by now.
+        raise ValueError(
+            f'A model with a {type(config).__name__} has attn_implementation="keyspan", but '
+            "keyspan did not see its call. Call keyspan.hf.enable(model) on it, or "
+            "keyspan.hf.register() before it is built."
+        )
+    wants_weights = call is not None and call.wants_weights
     if isinstance(attention_mask, LayerMask):  # `generate` made it, for a static cache
-        return LayerMask(attention_mask.mask, attention_mask.shape, dtype, device, call.weights)
+        return LayerMask(attention_mask.mask, attention_mask.shape, dtype, device, wants_weights)
     if isinstance(attention_mask, Mask):
         shape = (batch_size, *attention_mask.shape[1:])
-        return LayerMask(attention_mask, shape, dtype, device, call.weights)
+        return LayerMask(attention_mask, shape, dtype, device, wants_weights)
+
     cells = Cells(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), device)
-    mask = _build(mask_function, cells, call, attention_mask)
-    check_empty_rows(mask, call.findings)
-    return LayerMask(mask, shape, dtype, device, call.weights)
+    if call is not None and call.build_mask is not None:
+        mask = call.build_mask(mask_function, cells, attention_mask)
+    elif is_open_step(mask_function, cells) and not is_traced():
+        mask = _step_mask(cells, attention_mask)
+    else:
+        mask = to_mask(mask_function, cells, attention_mask)
+    if call is not None and mask is not None:
+        _check_empty_rows(mask, findings_of(call.model).reads_padding)
+    return LayerMask(mask, (batch_size, 1, q_length, kv_length), dtype, device, wants_weights)
 
 
-def _build(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) -> Mask | None:
-    if call.positioned:
-        predicate = without_packing(predicate)
-    mask = None
-    if call.packed:
-        mask = _packed(predicate, cells, call, keep)
-    elif not is_open_step(predicate, cells):
-        mask = to_mask(predicate, cells)
-    if keep is None or (keys := cells.keys(keep).bool()).all():
-        return mask
-    if mask is None and not is_traced():  # a stand-in must not outlive its trace
-        return _step_padding(keys.numpy(force=True).tobytes(), len(keys))
-    real = ks.padding(keys, cells.q_len)
-    return real if mask is None else mask & real
+def _step_mask(cells: Cells, keep: Tensor | None) -> Mask | None:
+    """Return the mask of one query that sees all but padding, or `None` if there is no padding."""
+    if keep is None:
+        return None
+    keys = cells.keys(keep).bool().numpy(force=True)
+    return None if keys.all() else _padding_mask(keys.tobytes(), len(keys))
 
 
 @functools.lru_cache(maxsize=1)  # cross-attention asks for the same at each step, and its plan
-def _step_padding(keep: bytes, batch: int) -> Mask:
+def _padding_mask(keep: bytes, batch: int) -> Mask:
     return ks.padding(np.frombuffer(keep, bool).reshape(batch, -1), 1)
 
 
-def _packed(predicate: Predicate, cells: Cells, call: Call, keep: Tensor | None) -> Mask:
-    documents = call.documents
-    assert documents is not None
-    if call.memory is not None and keep is call.memory.keep:
-        asking = torch.from_numpy(documents.numbers)[:, -cells.q_len :]
-        return to_mask(predicate, cells) & ks.documents(call.memory.numbers, query_ids=asking)
-    if documents.ids.shape != (cells.batch, cells.q_offset + cells.q_len):
-        raise ValueError(
-            f"The input holds packed documents as {documents.ids.shape}, but the model attends "
-            f"over {(cells.batch, cells.q_offset + cells.q_len)} tokens. Pass one document a row."
-        )
-    ranks, ids = torch.from_numpy(documents.ranks()), torch.from_numpy(documents.ids)
-    return to_mask(predicate, cells._replace(ranks=ranks)) & cells.same(ids)
+def _check_empty_rows(mask: Mask, padding_read: tuple[str, ...]) -> None:
+    """Refuse rows that see nothing, on a side where the model's real tokens read their padding.
+
+    Such a row gives zeros here, and an average in eager attention.
+    """
+    if not padding_read:
+        return
+    sees = mask.row_counts() > 0
+    for side in padding_read:
+        rows = sees if side == "right" else sees.flip(-1)
+        if (rows[..., :-1] & ~rows[..., 1:]).any():
+            raise ValueError(
+                f"attention_mask pads on the {side}, but this model's real tokens read that "
+                "padding outside its attention mask, so keyspan would differ from eager attention. "
+                "Pad on the other side, or batch sequences of one length."
+            )

@@ -1,4 +1,8 @@
-"""Spans for the closures with which transformers describes a mask."""
+"""Turning the closures with which transformers describes a mask into spans.
+
+A *predicate* is such a closure: `(batch, head, q_idx, kv_idx) -> bool`. A *reader* builds the same
+mask from the values that the closure captured, without asking about each cell.
+"""
 
 import contextlib
 import functools
@@ -29,20 +33,21 @@ class Cells(NamedTuple):
     q_offset: int
     kv_offset: int
     device: torch.device | str = "cpu"
-    ranks: Tensor | None = None  # of packed tokens within their documents
+    ranks: Tensor | None = None  # each token's place in its document, where rows hold several
 
     def window(self, left: int | None, right: int | None) -> Mask:
         offset = self.q_offset - self.kv_offset
         return ks.window(self.q_len, self.kv_len, left=left, right=right, offset=offset)
 
     def keys(self, values: Tensor) -> Tensor:
-        """The keys' part of `(batch, slots)` values, with 0 past their end."""
+        """Return the keys' part of `(batch, slots)` values, with 0 past their end."""
         return _cut(values, self.kv_offset, self.kv_len)
 
     def queries(self, values: Tensor) -> Tensor:
         return _cut(values, self.q_offset, self.q_len)
 
     def same(self, ids: Tensor, nothing: int | None = None) -> Mask:
+        """Return the cells whose query and key have the same id, unless it is `nothing`."""
         return ks.documents(self.keys(ids), query_ids=self.queries(ids), pad=nothing)
 
     def slots(self) -> Tensor:
@@ -55,34 +60,22 @@ def _cut(values: Tensor, start: int, length: int) -> Tensor:
     return part if part.shape[1] == length else pad(part, (0, length - part.shape[1]))
 
 
-def to_mask(predicate: Predicate, cells: Cells) -> Mask:
-    """Known closures become spans at once. Any other is evaluated, a chunk of rows at a time."""
+def to_mask(predicate: Predicate, cells: Cells, keep: Tensor | None = None) -> Mask:
+    """Return the cells for which `predicate` holds, less the keys that `keep` marks as padding."""
     reader = _readers.get(getattr(predicate, "__code__", None))
-    return _evaluate(predicate, cells) if reader is None else reader(cells, **_captured(predicate))
+    mask = _evaluate(predicate, cells) if reader is None else reader(cells, **_captured(predicate))
+    if keep is None or (keys := cells.keys(keep).bool()).all():
+        return mask
+    return mask & ks.padding(keys, cells.q_len)
 
 
 def is_open_step(predicate: Predicate, cells: Cells) -> bool:
-    """Whether this is one query from which nothing is hidden, as in most steps of generation."""
+    """Return whether this is one query from which nothing is hidden, as in most decoding."""
     last = cells.q_offset >= cells.kv_offset + cells.kv_len - 1
     return cells.q_len == 1 and (
         predicate is library.bidirectional_mask_function
         or (predicate is library.causal_mask_function and last)
     )
-
-
-def without_packing(predicate: Predicate) -> Predicate:
-    """`predicate` without the documents that transformers found: it splits them at any gap."""
-    captured = _captured(predicate)
-    if captured.keys() == {"mask_function", "position_ids"}:
-        return captured["mask_function"]
-    inner = captured.get("mask_functions", ())
-    if len(inner) == 2 and "packed_sequence_mask" in _captured(inner[1]):
-        first = without_packing(inner[0])
-        return predicate if first is inner[0] else first
-    if len(inner) == 2 and "block_sequence_ids" in _captured(inner[1]):
-        first = without_packing(inner[0])
-        return predicate if first is inner[0] else library.or_masks(first, inner[1])
-    return predicate
 
 
 def _captured(predicate: Predicate) -> dict[str, Any]:
@@ -94,6 +87,7 @@ def _captured(predicate: Predicate) -> dict[str, Any]:
 
 
 def _evaluate(predicate: Predicate, cells: Cells) -> Mask:
+    """Ask an unknown predicate about every cell, a chunk of rows at a time."""
     shifted = library.add_offsets_to_mask_function(predicate, cells.q_offset, cells.kv_offset)
     return Mask.from_mask_mod(shifted, cells.batch, 1, *cells[1:3], device=cells.device)
 
@@ -119,7 +113,7 @@ def _chunks(cells: Cells, chunk_size: int, left_padding: Tensor) -> Mask:
 
 
 def learn() -> None:
-    """Find each closure's code. Its names are private, so a reader must first pass a sample."""
+    """Pair each known closure with its reader. Its names are private, so a sample must match."""
     ids = torch.tensor([[0, 0, -1, -1, 1, 1, 1, 2, 3, 3, -1, 4]] * 2, device="cpu")
     leaves = library.causal_mask_function, library.sliding_window_overlay(3)
     samples: list[tuple[Predicate, Callable[..., Mask]]] = [

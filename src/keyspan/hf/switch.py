@@ -1,22 +1,24 @@
 """Switching a model to keyspan and back."""
 
+import contextlib
 import functools
 from typing import TypeVar
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
-from keyspan.hf import calls, predicates, probe
-from keyspan.hf.attention import attention_function
-from keyspan.hf.masks import mask_function
+from keyspan.hf import calls, probe
 from keyspan.hf.state import (
     NAME,
-    implementations,
+    configs,
+    is_attached,
+    is_switched,
     outermost,
     parts,
-    set_implementations,
+    set_implementation,
     state_of,
+    switch_configs,
 )
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,60 +26,59 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @functools.cache
 def register() -> None:
-    """Make `attn_implementation="keyspan"` known to transformers.
+    """Make `attn_implementation="keyspan"` work in this process.
 
     A model that is loaded so is checked at its first call, which raises if it is refused.
     """
-    predicates.learn()
-    AttentionInterface.register(NAME, attention_function)
-    AttentionMaskInterface.register(NAME, mask_function)
+    calls.register_functions()
     register_module_module_registration_hook(_attach_while_built)
 
 
 def _attach_while_built(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # The registries are not told of a new model, and do not see its arguments.
-    if isinstance(parent, PreTrainedModel) and calls.is_switched(parent):
+    # transformers' registries are not told of a new model.
+    if isinstance(parent, PreTrainedModel) and is_switched(parent):
         calls.attach(parent)
 
 
 def enable(model: Model) -> Model:
     """Switch a transformers model, or each one inside a wrapper, to keyspan. Returns `model`.
 
-    A few short passes check it against its eager attention first.
+    A few short passes check it against its eager attention first. The model gets its own copy of
+    its config, so that models that shared the config stay as they are.
 
     Raises:
         ValueError: If keyspan cannot make it right. The model is left as it was.
     """
     roots = _roots(model)
-    register()
-    before, fresh = implementations(model), [p for p in parts(model) if not calls.is_attached(p)]
-    try:
+    for root in roots:
+        probe.check_structure(root)
+    calls.register_functions()
+    fresh = [part for part in parts(model) if not is_attached(part)]
+    with contextlib.ExitStack() as undo:
         for part in fresh:
             calls.attach(part)
-            state_of(part).before = implementations(part)
-        set_implementations([(config, NAME) for config, _ in before])
+            undo.callback(calls.detach, part)
+            state_of(part).implementation_before = part.config._attn_implementation
+        if not all(map(is_switched, parts(model))):
+            undo.callback(switch_configs(model, NAME))
         for root in roots:
-            probe.check_structure(root)
             if not any(weight.is_meta for weight in root.parameters()):  # else at its first call
                 calls.verify(root)
-    except BaseException:
-        set_implementations(before)
-        for part in fresh:
-            calls.detach(part)
-        raise
+        undo.pop_all()
     return model
 
 
 def disable(model: Model) -> Model:
     """Undo `enable`, and return `model`. One that was loaded with keyspan gets its default."""
     _roots(model)
-    for part in reversed(parts(model)):
-        before = state_of(part).before if calls.is_attached(part) else []
-        set_implementations([(config, name) for config, name in before if name != NAME])
+    for part in reversed(parts(model)):  # an inner model first, as it knows its own configs best
+        before = state_of(part).implementation_before if is_attached(part) else None
+        if before in (None, NAME):
+            before = part.get_correct_attn_implementation(None)
+        for config in configs(part):
+            if config._attn_implementation == NAME:
+                set_implementation(config, before)
         calls.detach(part)
-    for part in reversed(parts(model)):
-        default = part.get_correct_attn_implementation(None)
-        set_implementations([(c, default) for c, name in implementations(part) if name == NAME])
     return model
 
 
@@ -86,6 +87,8 @@ def _roots(model: object) -> list[PreTrainedModel]:
         return [model]
     if isinstance(model, nn.Module) and (roots := outermost(model)):
         return roots
+    if isinstance(getattr(model, "model", None), nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass its `model` attribute.")
     raise TypeError(
         f"model is a {type(model).__name__}. "
         "Pass a transformers PreTrainedModel, or a module that holds one."
