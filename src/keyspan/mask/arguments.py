@@ -1,4 +1,8 @@
-"""Reading lengths, ids and offsets in every form that users write them."""
+"""Reads masks, lengths, ids and offsets in every form that users write them.
+
+A function whose name ends in `_array` reads values with NumPy, so it belongs inside an `untraced`
+function. All the others can be traced.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +20,8 @@ from keyspan.mask.spans import Array, Shape
 Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
 
 CPU = torch.device("cpu")
-UNLIMITED = 2**61  # further than any offset reaches, and safe to add to one
+_MAX_OFFSET = 2**60
+UNLIMITED = 2 * _MAX_OFFSET  # further than any offset reaches, and safe to add to one
 _MAKE_MASK = (
     "Use ks.padding(keep) for a tokenizer's 0/1 mask, or Mask.from_dense for a bool matrix in "
     "which True means may attend, such as `x == 1` for flags or `x == 0` for an additive mask."
@@ -25,23 +30,24 @@ _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 
 def device_of(value: object) -> torch.device:
+    """Return the device of a tensor, and the CPU for anything else."""
     return value.device if isinstance(value, Tensor) else CPU
 
 
-def _plain(value: Any) -> Any:
-    """Nested lists with the tensors in them, which may be on any device, as lists too."""
+def _to_lists(value: Any) -> Any:
+    """Turn the tensors in nested lists, which may be on any device, into lists too."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | Tensor):
-        return [_plain(item) for item in value]
+        return [_to_lists(item) for item in value]
     return value.tolist() if isinstance(value, Tensor) else value
 
 
-def _once(strides: Sequence[int]) -> tuple[Any, ...]:
-    """The index that takes one entry of each broadcast axis."""
+def _unexpand_index(strides: Sequence[int]) -> tuple[Any, ...]:
+    """Return the index that takes one entry of each broadcast axis."""
     return *(slice(None if step else 1) for step in strides), ...
 
 
 def _traced_tensor(value: Any) -> Tensor:
-    """Not `torch.as_tensor`, which would compile again for each new number."""
+    """Convert `value` while compiling. `torch.as_tensor` would recompile for each new number."""
     if isinstance(value, np.ndarray):
         return torch.as_tensor(value, device="cpu")
     values = torch.tensor(value, device="cpu")
@@ -51,7 +57,7 @@ def _traced_tensor(value: Any) -> Tensor:
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
-    """`value` as a tensor of bools or real numbers. It may share memory with `value`."""
+    """Return `value` as a tensor of bools or real numbers, which may share its memory."""
     if isinstance(value, Tensor):
         if value.is_nested or value.layout != torch.strided:
             raise TypeError(f"{name} is nested or sparse. Pass an ordinary tensor.")
@@ -61,7 +67,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
     if torch_internals.is_compiling():
         return _traced_tensor(value)
     try:
-        array = np.asarray(_plain(value))
+        array = np.asarray(_to_lists(value))
     except ValueError as error:
         raise ValueError(f"{name} is ragged. Give all of its rows one length.") from error
     if array.dtype == object and all(isinstance(item, int) for item in array.flat):
@@ -72,7 +78,9 @@ def as_tensor(name: str, value: Any) -> Tensor:
     native = np.dtype(f"{array.dtype.kind}{min(array.dtype.itemsize, 8)}")
     if 0 not in array.strides:
         return torch.from_numpy(array.astype(native))
-    return torch.from_numpy(array[_once(array.strides)].astype(native)).expand(array.shape)
+    return torch.from_numpy(array[_unexpand_index(array.strides)].astype(native)).expand(
+        array.shape
+    )
 
 
 def bool_mask(name: str, value: Any, ndims: Sequence[int] = (4,), advice: str = "") -> Tensor:
@@ -108,12 +116,12 @@ def bool_mask(name: str, value: Any, ndims: Sequence[int] = (4,), advice: str = 
 
 
 def distinct(values: Tensor) -> Tensor:
-    """`values` with size 1 on the axes along which it was expanded."""
-    return values[_once(values.stride())]
+    """Undo `expand`: return `values` with size 1 on each axis whose stride is 0."""
+    return values[_unexpand_index(values.stride())]
 
 
 def on_host(values: Tensor) -> Tensor:
-    """`values` on the CPU with adjacent last entries. Axes that broadcast still do."""
+    """Return `values` on the CPU, with a last stride of 1 or 0. Broadcast axes are not copied."""
     if values.is_cpu and values.stride(-1) <= 1:
         return values
     return distinct(values).contiguous().cpu().expand(values.shape)
@@ -128,15 +136,17 @@ def _check_integer_type(name: str, values: Tensor) -> None:
 
 
 def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HIGHEST) -> Array:
-    """`values` as int64, each in `low..high`. It may share their memory, and is not traceable."""
+    """Return `values` as int64, each in `low..high`. The array may share their memory."""
     _check_integer_type(name, values)
     if values.is_meta:
         raise ValueError(f"{name} is on the meta device, so it has no values. Pass real ones.")
     fractional = values.dtype.is_floating_point
     # The cast comes after the copy to the host, since some devices have no float64.
     array = (values.cpu().double() if fractional else values).numpy(force=True)
-    if fractional and not (whole := np.isfinite(array) & (array == np.floor(array))).all():
-        raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
+    if fractional:
+        whole = np.isfinite(array) & (array == np.floor(array))
+        if not whole.all():
+            raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
     if array.size and (array.dtype.kind != "i" or (low, high) != (_LOWEST, _HIGHEST)):
         for extreme in int(array.min()), int(array.max()):
             if not low <= extreme <= high:
@@ -145,7 +155,7 @@ def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HI
 
 
 def flag_array(name: str, values: Tensor) -> Array:
-    """Bools, or zeros and ones, as bools. Otherwise as `integer_array`."""
+    """Return bools, or zeros and ones, as a bool array that may share their memory."""
     if values.dtype == torch.bool:
         return values.numpy(force=True)
     return integer_array(name, values, 0, 1).astype(bool)
@@ -157,14 +167,14 @@ def _whole_numbers(values: Tensor, name: str, low: int, high: int) -> Tensor:
 
 
 def integers(name: str, value: Ints, low: int = _LOWEST, high: int = _HIGHEST) -> Tensor:
-    """A copy of `value` as int64 on the CPU, each of its numbers in `low..high`."""
+    """Return a copy of `value` as int64 on the CPU, each of its numbers in `low..high`."""
     values = as_tensor(name, value)
     _check_integer_type(name, values)
     return _whole_numbers(values, name, low, high)
 
 
 def integer(name: str, value: Any, low: float = 0) -> int:
-    """One whole number that is at least `low`."""
+    """Return `value` as one whole number that is at least `low`."""
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
         values = integers(name, value)
         if values.ndim:
@@ -176,7 +186,7 @@ def integer(name: str, value: Any, low: float = 0) -> int:
 
 
 def one_id(name: str, value: Any) -> int:
-    """One id, which may be any int64."""
+    """Return `value` as one id, which may be any int64."""
     value = integer(name, value, _LOWEST)
     if value > _HIGHEST:
         raise ValueError(f"{name} is {value}, which no id can be. Pass one that fits in 64 bits.")
@@ -184,7 +194,7 @@ def one_id(name: str, value: Any) -> int:
 
 
 def sizes(q_len: int | None, kv_len: int | None) -> tuple[int, int]:
-    """`q_len` and `kv_len`, of which one that is `None` equals the other."""
+    """Return `q_len` and `kv_len` as integers. One that is `None` equals the other."""
     if q_len is None and kv_len is None:
         raise TypeError("q_len and kv_len are both None. Pass at least one of them.")
     q_len = integer("kv_len", kv_len) if q_len is None else integer("q_len", q_len)
@@ -194,14 +204,14 @@ def sizes(q_len: int | None, kv_len: int | None) -> tuple[int, int]:
 
 
 def by_sequence(name: str, values: Tensor) -> Tensor:
-    """Check that `values` is `(batch, length)`. A vector is one sequence."""
+    """Return `values` as `(batch, length)`. A vector is one sequence."""
     if values.ndim not in (1, 2):
         raise ValueError(f"{name} has shape {tuple(values.shape)}. Pass it as (batch, length).")
     return values if values.ndim == 2 else values[None]
 
 
 def sequences(name: str, values: Tensor) -> int:
-    """The batch of a number or of a `(batch,)` vector."""
+    """Return how many sequences `values`, a number or a `(batch,)` vector, is for."""
     if values.ndim > 1:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}. Pass one number, or one per sequence."
@@ -210,20 +220,22 @@ def sequences(name: str, values: Tensor) -> int:
 
 
 def read_offset(offset: Ints | None, q_len: int, kv_len: int) -> tuple[Tensor | None, Shape]:
-    """`offset` as a tensor, and the shape of a mask that has it."""
+    """Return `offset` as a tensor, and the shape of a mask that has it."""
     if offset is None:
         return None, (1, 1, q_len, kv_len)
     offsets = as_tensor("offset", offset)
-    check_shape(shape := (sequences("offset", offsets), 1, q_len, kv_len))
+    shape = sequences("offset", offsets), 1, q_len, kv_len
+    check_shape(shape)
     return offsets, shape
 
 
 def position_array(offsets: Tensor | None, shape: Sequence[int]) -> Array:
-    """Where each query sits among the keys, in a shape that broadcasts to `shape[:3]`."""
+    """Return each query's position among the keys, in a shape that broadcasts to `shape[:3]`."""
     _, _, q_len, kv_len = shape
     if offsets is None:
         return np.arange(kv_len - q_len, kv_len)
-    return integer_array("offset", offsets, -(2**60), 2**60).reshape(-1, 1, 1) + np.arange(q_len)
+    first = integer_array("offset", offsets, -_MAX_OFFSET, _MAX_OFFSET)
+    return first.reshape(-1, 1, 1) + np.arange(q_len)
 
 
 @untraced(lambda _, shape: torch.empty(*shape[:3], 1, dtype=torch.int64, device="cpu"))
@@ -232,12 +244,12 @@ def _positions(offsets: Tensor | None, shape: Sequence[int]) -> Tensor:
 
 
 def positions(q_len: int, kv_len: int, offset: Ints | None = None) -> Tensor:
-    """Where each query sits among the keys, as `(batch, 1, q_len, 1)`."""
+    """Return each query's position among the keys, as `(batch, 1, q_len, 1)`."""
     return _positions(*read_offset(offset, q_len, kv_len))
 
 
 def reach(name: str, keys: int | None) -> int:
-    """How far a window goes on one side."""
+    """Return how many keys a window reaches on one side, which is `UNLIMITED` for `None`."""
     if keys is None:
         return UNLIMITED
     keys = integer(name, keys, -math.inf)
@@ -249,6 +261,7 @@ def reach(name: str, keys: int | None) -> int:
 
 
 def require_own_positions(what: str, q_len: int, kv_len: int) -> None:
+    """Refuse more queries than keys, where each query must be one of the last keys."""
     if q_len > kv_len:
         raise ValueError(
             f"{what} needs each query's position among the keys, but q_len is {q_len} and kv_len "
@@ -257,5 +270,5 @@ def require_own_positions(what: str, q_len: int, kv_len: int) -> None:
 
 
 def flags(name: str, values: Tensor) -> Tensor:
-    """Bools, or zeros and ones, as bools on the CPU."""
+    """Return bools, or zeros and ones, as bools on the CPU."""
     return values.cpu() if values.dtype == torch.bool else integers(name, values, 0, 1).bool()

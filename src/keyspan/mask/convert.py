@@ -21,7 +21,7 @@ from keyspan.mask.limits import MAX_LENGTH, check_shape
 
 
 def ids_from_lengths(lengths: Ints, total: int | None = None) -> Tensor:
-    """From the lengths of the documents in one sequence, or from such a list for each sequence.
+    """Return ids for the lengths of one sequence's documents, or for a list of such lists.
 
     Sequences are filled up to `total`, by default the longest, with the id -1.
 
@@ -52,7 +52,7 @@ def _document_lengths(lengths: Ints) -> Tensor:
 
 
 def ids_from_cu_seqlens(cu_seqlens: Ints, total: int | None = None) -> Tensor:
-    """From FlashAttention's running totals of the lengths, which start at 0.
+    """Return ids for FlashAttention's running totals of the lengths, which start at 0.
 
     >>> ids_from_cu_seqlens([0, 2, 5])
     tensor([0, 0, 1, 1, 1])
@@ -68,7 +68,7 @@ def ids_from_cu_seqlens(cu_seqlens: Ints, total: int | None = None) -> Tensor:
 
 
 def ids_from_positions(position_ids: Ints) -> Tensor:
-    """From packed positions: a document starts wherever one is not the one before it plus 1.
+    """Return ids for packed positions. A document starts wherever they do not rise by 1.
 
     >>> ids_from_positions([[0, 1, 2, 0, 1]])
     tensor([[0, 0, 0, 1, 1]])
@@ -78,7 +78,7 @@ def ids_from_positions(position_ids: Ints) -> Tensor:
 
 
 def ids_from_eos(tokens: Ints, eos: Ints) -> Tensor:
-    """From token ids. `eos`, one id or several, ends its document and belongs to it.
+    """Return ids for tokens. `eos`, one id or several, ends its document and belongs to it.
 
     >>> ids_from_eos([[7, 8, 2, 9, 2, 7]], eos=2)
     tensor([[0, 0, 0, 1, 1, 2]])
@@ -88,7 +88,7 @@ def ids_from_eos(tokens: Ints, eos: Ints) -> Tensor:
 
 
 def to_cu_seqlens(ids: Ints, *, pad: int | None = None) -> Tensor:
-    """FlashAttention's int32 `cu_seqlens` for the tokens `x[ids != pad]`, in that order.
+    """Return FlashAttention's int32 `cu_seqlens` for the tokens `x[ids != pad]`, in that order.
 
     >>> to_cu_seqlens([[1, 1, 2], [1, 1, 0]], pad=0)
     tensor([0, 2, 3, 5], dtype=torch.int32)
@@ -119,5 +119,5 @@ def _tokens(name: str, values: Ints) -> Tensor:
 
 
 def _count_ends(ends: Tensor) -> Tensor:
-    """How many documents end before each token."""
+    """Return how many documents end before each token."""
     return ends.cumsum(-1) - ends.long()

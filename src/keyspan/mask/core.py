@@ -1,4 +1,8 @@
-"""The `Mask` type."""
+"""The `Mask` type, and how PyTorch saves, collates and traces it.
+
+A `Mask` is its shape, a device and one tensor of encoded spans. Its methods check shapes, and leave
+the values to the `untraced` functions further down, which call the span algebra.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -53,18 +57,18 @@ class Mask:
 
     @classmethod
     def from_dense(cls, allowed: Any) -> "Mask":
-        """From a bool `(q_len, kv_len)` or 4-D tensor in which `True` means *may attend*."""
-        cells = _cells("allowed", allowed)
+        """Make a mask from a `(q_len, kv_len)` or 4-D bool tensor. `True` means *may attend*."""
+        cells = _four_axis_cells("allowed", allowed)
         return cls(_from_dense(cells), _shape_of(cells), cells.device)
 
     @classmethod
     def from_blocked(cls, blocked: Any) -> "Mask":
-        """The same with `True` for *hidden*, as in the `attn_mask` of `torch.nn`."""
-        return cls.from_dense(_cells("blocked", blocked)).complement()
+        """Make a mask from bools in which `True` means *hidden*, as in `torch.nn`'s `attn_mask`."""
+        return cls.from_dense(_four_axis_cells("blocked", blocked)).complement()
 
     @classmethod
     def from_spans(cls, starts: Ints, ends: Ints, kv_len: int) -> "Mask":
-        """From half-open spans, as `(batch, heads, q_len, spans)` integers in `0..kv_len`.
+        """Make a mask from half-open spans: `(batch, heads, q_len, spans)` keys in `0..kv_len`.
 
         They may be in any order, overlap, or be empty (`start >= end`).
 
@@ -94,7 +98,7 @@ class Mask:
         *,
         device: torch.device | str | int = CPU,
     ) -> "Mask":
-        """From a FlexAttention predicate `fn(b, h, q_idx, kv_idx)`, run on `device`.
+        """Make a mask from a FlexAttention predicate `fn(b, h, q_idx, kv_idx)`, run on `device`.
 
         It is asked about every cell, a few million at a time. A `batch` or `heads` of `None`
         broadcasts. As in FlexAttention, `q_idx` starts at 0 whatever `kv_len` is.
@@ -108,7 +112,8 @@ class Mask:
         refuse_jit_trace()
         batch = 1 if batch is None else integer("batch", batch)
         heads = 1 if heads is None else integer("heads", heads)
-        shape, device = (batch, heads, *sizes(q_len, kv_len)), torch.device(device)
+        shape = batch, heads, *sizes(q_len, kv_len)
+        device = torch.device(device)
         return cls(encode(flex.from_mask_mod(fn, shape, device)), shape, device)
 
     @property
@@ -136,61 +141,61 @@ class Mask:
         return self._encoded.nbytes
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
-        """The same mask for another `device`. The spans stay on the host, where plans are made."""
+        """Return the mask for another `device`. Its spans stay on the host, with its plans."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"A mask has no dtype, got {device}. Use to_additive({device}).")
         target = torch.device(device)
         return self if target == self._device else Mask(self._encoded, self._shape, target)
 
     def equal(self, other: "Mask") -> bool:
-        """Whether `other` has the same shape and the same visible cells."""
-        return spans.equal(spans_of(self), spans_of(_operand(other, "equal")))
+        """Return whether `other` has the same shape and the same visible cells."""
+        return spans.equal(spans_of(self), spans_of(_require_mask(other, "equal")))
 
     def to_dense(self) -> Tensor:
-        """A bool tensor of `shape`, `True` where a query may attend."""
+        """Return a bool tensor of `shape` that is `True` where a query may attend."""
         check_cells("The dense mask", self._shape)
         return _to_dense(self._encoded, self._shape).to(self._device)
 
     def to_additive(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A tensor of `shape` to add to scores: 0 where visible, `-inf` where hidden."""
+        """Return a tensor of `shape` to add to scores: 0 where visible, `-inf` where hidden."""
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
             raise TypeError(f"dtype is {dtype}. Pass float32, bfloat16, float16 or float64.")
         allowed = self.to_dense()
         return torch.full_like(allowed, -math.inf, dtype=dtype).masked_fill_(allowed, 0)
 
     def to_block_mask(self, block_size: int = 128) -> "BlockMask":
-        """A FlexAttention `BlockMask` on `device`, whose `mask_mod` is exact."""
+        """Return a FlexAttention `BlockMask` on `device`, whose `mask_mod` is exact."""
         from keyspan.mask import flex
 
         return flex.block_mask(spans_of(self), integer("block_size", block_size, 1), self._device)
 
     def to_spans(self) -> tuple[Tensor, Tensor]:
-        """Sorted `starts` and `ends` for `from_spans`. Short rows are padded with `0:0`."""
+        """Return sorted `starts` and `ends` for `from_spans`. Short rows are padded with `0:0`."""
         starts, ends = torch.from_numpy(spans.to_padded(spans_of(self))).to(self._device)
         return starts, ends
 
     def row_counts(self) -> Tensor:
-        """How many keys each query sees, as `(batch, heads, q_len)`."""
+        """Return how many keys each query sees, as `(batch, heads, q_len)`."""
         return _row_counts(self._encoded, self._shape[:3]).to(self._device)
 
     def key_counts(self) -> Tensor:
-        """How many queries see each key, as `(batch, heads, kv_len)`."""
+        """Return how many queries see each key, as `(batch, heads, kv_len)`."""
         batch, heads, _, kv_len = self._shape
         check_cells("key_counts", (batch, heads, 1, kv_len))
         return _key_counts(self._encoded, (batch, heads, kv_len)).to(self._device)
 
     def __and__(self, other: "Mask") -> "Mask":
-        shape, device = _common(self, other, "&")
+        shape, device = _broadcast(self, other, "&")
         return Mask(_intersection(self._encoded, other._encoded, shape), shape, device)
 
     def __or__(self, other: "Mask") -> "Mask":
-        shape, device = _common(self, other, "|")
+        shape, device = _broadcast(self, other, "|")
         return Mask(_union(self._encoded, other._encoded, shape), shape, device)
 
     __rand__, __ror__ = __and__, __or__
 
     def complement(self) -> "Mask":
-        """`~mask`, as a method: `torch.compile` traces the operator `~` on tensors only."""
+        """Return `~mask`. `torch.compile` traces this method, but `~` on tensors only."""
         return Mask(_complement(self._encoded), self._shape, self._device)
 
     __invert__ = complement
@@ -248,14 +253,13 @@ class Mask:
 
     def __setstate__(self, state: Any) -> None:
         loaded = _read_state(state)
-        self._encoded, self._shape, self._device = (
-            encode(loaded),
-            loaded.shape,
-            state["device"].device,
-        )
+        self._encoded = encode(loaded)
+        self._shape = loaded.shape
+        self._device = state["device"].device
 
 
 def _read_state(state: Any) -> spans.Spans:
+    """Return the spans of a saved mask, having checked its version and all of its numbers."""
     version = state.get("version") if isinstance(state, dict) else None
     if type(version) is int and version > FORMAT_VERSION:
         raise ValueError(
@@ -271,6 +275,7 @@ def _read_state(state: Any) -> spans.Spans:
 
 
 def spans_of(mask: Mask) -> spans.Spans:
+    """Return a mask's spans. This reads values, so it cannot be traced."""
     return decode(mask._encoded)
 
 
@@ -280,9 +285,10 @@ def operand_of(mask: Mask | Tensor | None) -> Any:
 
 
 def between(starts: Tensor, ends: Tensor, kv_len: int) -> Mask:
-    """Rows see `starts <= j < ends`, for 4-D int64 CPU tensors whose axes of size 1 broadcast.
+    """Return the mask whose rows see the keys `starts <= j < ends`.
 
-    The axes are `(batch, heads, q_len, spans)`. Bounds may lie outside the keys.
+    The bounds are int64 CPU tensors that broadcast to `(batch, heads, q_len, spans)`. They may lie
+    outside the keys.
     """
     batch, heads, q_len = [
         b if a == 1 else a for a, b in zip(starts.shape[:3], ends.shape[:3], strict=True)
@@ -295,14 +301,14 @@ def _shape_of(cells: Tensor) -> Shape:
     return batch, heads, q_len, kv_len
 
 
-def _cells(name: str, value: Any) -> Tensor:
+def _four_axis_cells(name: str, value: Any) -> Tensor:
     cells = bool_mask(name, value, (2, 4))
     cells = cells if cells.ndim == 4 else cells[None, None]
     check_shape(cells.shape)
     return cells
 
 
-def _operand(other: object, operation: str) -> Mask:
+def _require_mask(other: object, operation: str) -> Mask:
     if not isinstance(other, Mask):
         raise TypeError(
             f"{operation} needs two masks, got a {type(other).__name__}. "
@@ -311,8 +317,10 @@ def _operand(other: object, operation: str) -> Mask:
     return other
 
 
-def _common(a: Mask, b: Mask, operation: str) -> tuple[Shape, torch.device]:
-    (batch, heads, q_len, kv_len), other = a.shape, _operand(b, operation).shape
+def _broadcast(a: Mask, b: Mask, operation: str) -> tuple[Shape, torch.device]:
+    """Return the shape and the device of a mask that combines `a` and `b`."""
+    batch, heads, q_len, kv_len = a.shape
+    other = _require_mask(b, operation).shape
     shape = (other[0] if batch == 1 else batch, other[1] if heads == 1 else heads, q_len, kv_len)
     if not fits(other, shape):
         raise ValueError(
@@ -369,7 +377,7 @@ def _key_counts(encoded: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _collate(masks: Sequence[Mask], *, collate_fn_map: object = None) -> Mask:
     """Join the masks of a `DataLoader`'s samples on the batch axis."""
-    shapes = [_operand(mask, "Collation").shape for mask in masks]
+    shapes = [_require_mask(mask, "Collation").shape for mask in masks]
     sample = (max(shape[1] for shape in shapes), *shapes[0][2:])
     if not all(fits(shape, (shape[0], *sample)) for shape in shapes):
         raise ValueError(

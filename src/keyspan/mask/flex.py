@@ -1,4 +1,4 @@
-"""Spans from and to FlexAttention. It imports PyTorch's compiler, so it is loaded late."""
+"""Converts spans from and to FlexAttention. It imports PyTorch's compiler, so it loads late."""
 
 import math
 from collections.abc import Callable
@@ -18,13 +18,16 @@ _CELLS = 2**20  # a predicate's intermediate results take 8 bytes a cell
 
 
 def from_mask_mod(fn: MaskMod, shape: Shape, device: torch.device) -> Spans:
+    """Evaluate the predicate on every cell, a piece of the rows at a time."""
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}. Pass a function of (b, h, q_idx, kv_idx).")
     check_shape(shape)
 
     def evaluate(piece: tuple[slice, ...]) -> Spans:
         def shifted(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            return _verdict(fn(b + piece[0].start, h + piece[1].start, i + piece[2].start, j))
+            return _check_predicate(
+                fn(b + piece[0].start, h + piece[1].start, i + piece[2].start, j)
+            )
 
         batch, heads, q_len = (part.stop - part.start for part in piece)
         cells = create_mask(shifted, batch, heads, q_len, shape[3], device)
@@ -35,7 +38,7 @@ def from_mask_mod(fn: MaskMod, shape: Shape, device: torch.device) -> Spans:
     return spans.concatenate(shape, map(evaluate, spans.pieces(shape, _CELLS // shape[3])))
 
 
-def _verdict(result: object) -> Tensor:
+def _check_predicate(result: object) -> Tensor:
     if isinstance(result, bool):
         return torch.tensor(result, device="cpu")
     if not isinstance(result, Tensor) or result.dtype != torch.bool or result.ndim:
@@ -45,6 +48,7 @@ def _verdict(result: object) -> Tensor:
 
 
 def block_mask(source: Spans, size: int, device: torch.device) -> BlockMask:
+    """Return the `BlockMask` with blocks of `size` queries and `size` keys."""
     batch, heads, q_len, kv_len = source.shape
     if not math.prod(source.shape):
         raise ValueError(f"The mask is {source.shape}: FlexAttention needs at least one cell.")
@@ -57,8 +61,8 @@ def block_mask(source: Spans, size: int, device: torch.device) -> BlockMask:
     # A block that passes the mask's edge is never full, as in `create_block_mask`.
     full = _coverage(grid, tiles, -(-starts // size), ends // size) == size
     return BlockMask.from_kv_blocks(
-        *_listed(touched & ~full, device),
-        *_listed(full, device),
+        *_block_table(touched & ~full, device),
+        *_block_table(full, device),
         BLOCK_SIZE=size,
         mask_mod=_mask_mod(source, device),
         seq_lengths=(q_len, kv_len),
@@ -66,7 +70,7 @@ def block_mask(source: Spans, size: int, device: torch.device) -> BlockMask:
 
 
 def _coverage(grid: Shape, tiles: Array, starts: Array, ends: Array) -> Array:
-    """How many of a tile's ranges of blocks hold each block."""
+    """Return how many of each tile's ranges of blocks, `starts:ends`, hold each block."""
     live, width = starts < ends, grid[3] + 1
     origins, size = tiles[live] * width, math.prod(grid[:3]) * width
     steps = np.bincount(origins + starts[live], minlength=size)
@@ -74,14 +78,15 @@ def _coverage(grid: Shape, tiles: Array, starts: Array, ends: Array) -> Array:
     return steps.reshape(*grid[:3], width)[..., :-1].cumsum(3, np.int32)
 
 
-def _listed(blocks: Array, device: torch.device) -> tuple[Tensor, Tensor]:
-    """How many blocks each tile has, and their numbers ahead of all the others."""
-    counts, order = blocks.sum(3, np.int32), (~blocks).argsort(3, kind="stable").astype(np.int32)
+def _block_table(blocks: Array, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return `BlockMask`'s table: each tile's count of blocks, and their indices listed first."""
+    counts = blocks.sum(3, np.int32)
+    order = (~blocks).argsort(3, kind="stable").astype(np.int32)
     return torch.from_numpy(counts).to(device), torch.from_numpy(order).to(device)
 
 
 def _mask_mod(source: Spans, device: torch.device) -> MaskMod:
-    """A binary search of the row's spans, unrolled: a `mask_mod` may neither loop nor reduce."""
+    """Return a binary search of the row's spans, unrolled, since a `mask_mod` may not loop."""
     batch, heads, q_len, _ = source.shape
     first, starts, ends = (
         torch.tensor(array, device=device) for array in (source.first, source.starts, source.ends)

@@ -1,4 +1,4 @@
-"""What `mask[b, h, q, k]` selects."""
+"""Implements `mask[b, h, q, k]` on encoded spans, one axis at a time."""
 
 import math
 from types import EllipsisType, NoneType
@@ -35,7 +35,8 @@ def _pick(encoded: Tensor, axis: int, index: Tensor) -> Tensor:
     return encode(spans.take_keys(source, places))
 
 
-def _four(key: Any) -> list[Any]:
+def _item_per_axis(key: Any) -> list[Any]:
+    """Return the four items of a subscript, with `...` and missing axes written out."""
     items = list(key) if isinstance(key, tuple) else [key]
     for place, item in enumerate(items):
         if isinstance(item, EllipsisType):  # under torch.compile, `is` would fix a slice's bounds
@@ -47,7 +48,7 @@ def _four(key: Any) -> list[Any]:
 
 
 def _index_vector(name: str, item: Any, size: int | None) -> Tensor:
-    """An axis that broadcasts has no `size`: it stands for any."""
+    """Return `item` as a vector of indices. `size` is `None` for an axis that broadcasts."""
     index = as_tensor(name, item)
     flags = index.dtype == torch.bool
     if index.ndim > 1 or (flags and (index.ndim == 0 or size not in (None, index.shape[0]))):
@@ -57,13 +58,13 @@ def _index_vector(name: str, item: Any, size: int | None) -> Tensor:
         )
     index = index.nonzero() if flags else index
     check_shape((index.numel(), 1, 1, 1))
-    return (
-        integers(name, index) if size is None else integers(name, index, -size, size - 1)
-    ).flatten()
+    if size is None:
+        return integers(name, index).flatten()
+    return integers(name, index, -size, size - 1).flatten()
 
 
 def _bound(name: str, value: Any, size: int, default: int) -> int:
-    """One end of a slice, in `0..size`. Unlike `slice.indices`, this leaves sizes symbolic."""
+    """Return one end of a slice, in `0..size`. Unlike `slice.indices`, it keeps sizes symbolic."""
     if value is None:
         return default
     value = integer(name, value, -math.inf)
@@ -71,8 +72,9 @@ def _bound(name: str, value: Any, size: int, default: int) -> int:
 
 
 def _select_on(encoded: Tensor, axis: int, size: int, item: Any) -> tuple[Tensor, int]:
-    """The encoded spans and the size of `axis` after indexing it with `item`."""
-    name, broadcasts = f"The index on {_AXES[axis]}", axis < 2 and size == 1
+    """Return the encoded spans and the size of `axis` after indexing it with `item`."""
+    name = f"The index on {_AXES[axis]}"
+    broadcasts = axis < 2 and size == 1
     if not isinstance(item, slice):
         index = _index_vector(name, item, None if broadcasts else size)
         return (encoded, 1) if broadcasts else (_pick(encoded, axis, index), index.shape[0])
@@ -85,8 +87,8 @@ def _select_on(encoded: Tensor, axis: int, size: int, item: Any) -> tuple[Tensor
 
 
 def select(encoded: Tensor, shape: Shape, key: Any) -> tuple[Tensor, Shape]:
-    """The encoded spans and the shape of `mask[key]`."""
-    items, result = _four(key), list(shape)
+    """Return the encoded spans and the shape of `mask[key]`."""
+    items, result = _item_per_axis(key), list(shape)
     vectors = [not isinstance(i, slice | int) and as_tensor("index", i).ndim > 0 for i in items]
     if sum(vectors) > 1:
         raise ValueError(

@@ -27,6 +27,7 @@ def check_shape(shape: Sequence[int]) -> None:
 
 
 def check_spans(count: int) -> None:
+    """Refuse a mask that would store too many spans."""
     if count > MAX_SPANS:
         raise ValueError(
             f"This mask needs {count} spans: the limit is 2**28. "
@@ -35,6 +36,7 @@ def check_spans(count: int) -> None:
 
 
 def check_cells(what: str, shape: Sequence[int]) -> None:
+    """Refuse a dense tensor of `shape` that would be too large. `what` names it."""
     batch, heads, q_len, kv_len = shape
     if batch * heads * q_len * kv_len > MAX_CELLS:
         raise ValueError(

@@ -105,7 +105,8 @@ def valid_lengths(
             f"lengths has shape {tuple(lengths.shape)}. Pass (batch,) for one length per "
             f"sequence, or (batch, {q_len}) for one per query."
         )
-    check_shape(shape := (lengths.shape[0] if lengths.ndim else 1, 1, q_len, kv_len))
+    shape = lengths.shape[0] if lengths.ndim else 1, 1, q_len, kv_len
+    check_shape(shape)
     _check_rows(rows, q_len, kv_len)
     return Mask(_valid_lengths(lengths, shape, rows), shape, lengths.device)
 
@@ -131,7 +132,8 @@ def padding(keep: Ints, q_len: int | None = None, *, rows: bool = False) -> Mask
     """
     keep = by_sequence("keep", as_tensor("keep", keep))
     q_len, kv_len = sizes(q_len, keep.shape[1])
-    check_shape(shape := (keep.shape[0], 1, q_len, kv_len))
+    shape = keep.shape[0], 1, q_len, kv_len
+    check_shape(shape)
     _check_rows(rows, q_len, kv_len)
     return Mask(_padding(keep, shape, rows), shape, keep.device)
 
@@ -162,7 +164,8 @@ def documents(
         query_ids = by_sequence("query_ids", as_tensor("query_ids", query_ids))
         q_len = query_ids.shape[1] if q_len is None else q_len
     q_len, kv_len = sizes(q_len, ids.shape[1])
-    check_shape(shape := (ids.shape[0], 1, q_len, kv_len))
+    shape = ids.shape[0], 1, q_len, kv_len
+    check_shape(shape)
     if query_ids is None:
         require_own_positions("documents without query_ids", q_len, kv_len)
     elif query_ids.shape != (shape[0], q_len):
@@ -192,7 +195,8 @@ def prefix_lm(lengths: Ints, q_len: int, kv_len: int | None = None) -> Mask:
     ■ ■ ■ ■
     """
     lengths = as_tensor("lengths", lengths)
-    check_shape(shape := (sequences("lengths", lengths), 1, *sizes(q_len, kv_len)))
+    shape = sequences("lengths", lengths), 1, *sizes(q_len, kv_len)
+    check_shape(shape)
     return Mask(_prefix_lm(lengths, shape), shape, lengths.device)
 
 

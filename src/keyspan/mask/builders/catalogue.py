@@ -40,7 +40,8 @@ def chunked(
     · · ■ ■ ·
     · · · · ■
     """
-    size, (q_len, kv_len) = min(integer("size", size, 1), UNLIMITED), sizes(q_len, kv_len)
+    size = min(integer("size", size, 1), UNLIMITED)
+    q_len, kv_len = sizes(q_len, kv_len)
     starts = positions(q_len, kv_len, offset) // size * size
     return between(starts, starts + size, kv_len).to(device_of(offset))
 
@@ -63,12 +64,14 @@ def dilated(
     · ■ · ■ · ■ ·
     · · ■ · ■ · ■
     """
-    step, (q_len, kv_len) = min(integer("step", step, 1), UNLIMITED), sizes(q_len, kv_len)
+    step = min(integer("step", step, 1), UNLIMITED)
+    q_len, kv_len = sizes(q_len, kv_len)
     if step == 1:
         return window(q_len, kv_len, left=left, right=right, offset=offset)
     left, right = reach("left", left), reach("right", right)
     count = min(left + right + 1, (kv_len + step - 1) // step)
-    check_spans(read_offset(offset, q_len, kv_len)[1][0] * q_len * count)
+    _, (batch, *_) = read_offset(offset, q_len, kv_len)
+    check_spans(batch * q_len * count)
     here = positions(q_len, kv_len, offset)
     first = torch.maximum(here - min(left * step, UNLIMITED), here % step)
     keys = first + torch.arange(count, device="cpu") * step
@@ -116,7 +119,8 @@ def shared_prefix(
     own, keys = documents(ids, q_len, pad=pad), integers("ids", ids)
     wanted = torch.full_like(keys[:, kv_len - q_len :], prefix)
     if pad is not None:
-        if (pad := one_id("pad", pad)) == prefix:
+        pad = one_id("pad", pad)
+        if pad == prefix:
             raise ValueError(f"pad and prefix are both {pad}. Give the prompt an id of its own.")
         wanted = wanted.masked_fill(keys[:, kv_len - q_len :] == pad, pad)
     return (own | documents(keys, pad=pad, query_ids=wanted)) & causal(q_len, kv_len)
@@ -138,7 +142,8 @@ def tree(parents: Ints, kv_len: int | None = None) -> Mask:
     nodes, kv_len = sizes(parents.shape[1], kv_len)
     if nodes > kv_len:
         raise ValueError(f"kv_len is {kv_len}, below the {nodes} nodes. Pass the cache plus them.")
-    check_shape(shape := (parents.shape[0], 1, nodes, kv_len))
+    shape = parents.shape[0], 1, nodes, kv_len
+    check_shape(shape)
     return Mask(_ancestors(integers("parents", parents, -1, nodes), kv_len), shape, parents.device)
 
 
@@ -173,14 +178,10 @@ def neighborhood(height: int, width: int, *, size: int | tuple[int, int]) -> Mas
     ]
     if len(sides) != 2 or sides[0] % 2 == 0 or sides[1] % 2 == 0:
         raise ValueError(f"size is {size}, which has no centre. Pass one or two odd numbers.")
-    tall, wide, (pixels, _) = (
-        min(sides[0], height),
-        min(sides[1], width),
-        sizes(height * width, None),
-    )
-    lines, keys = (
-        (min(tall, 1), tall * width) if wide == width else (tall, wide)
-    )  # whole lines join
+    tall, wide = min(sides[0], height), min(sides[1], width)
+    pixels, _ = sizes(height * width, None)
+    # A row has one span of `keys` keys for each line of its square. Whole lines join into one.
+    lines, keys = (min(tall, 1), tall * width) if wide == width else (tall, wide)
     check_spans(pixels * lines)
     here = positions(pixels, pixels)
     top = (here // max(width, 1) - tall // 2).clamp(0, height - tall)
@@ -209,7 +210,8 @@ def block_diffusion(size: int, length: int) -> Mask:
     total, _ = sizes(2 * length, None)
     check_spans(2 * total)
     here = positions(total, total)
-    noisy, start = here < length, here % max(length, 1) // size * size
+    noisy = here < length
+    start = here % max(length, 1) // size * size  # of the token's block, within its half
     end = (start + size).clamp(max=length)
     clean = between(torch.full_like(here, length), length + torch.where(noisy, start, end), total)
     return between(start, end * noisy, total) | clean

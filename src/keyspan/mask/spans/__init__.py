@@ -1,8 +1,7 @@
-"""Algebra on sorted half-open intervals of keys, in NumPy, with no loop over rows."""
+"""Spans, the half-open intervals of keys that each row sees: in NumPy, with no loop over rows."""
 
-from keyspan.mask.spans.algebra import complement, intersection, union
+from keyspan.mask.spans.algebra import complement, intersection, join, take, take_keys, union
 from keyspan.mask.spans.results import equal, key_counts, row_counts, to_dense, to_padded
-from keyspan.mask.spans.selection import expand, join, take, take_keys
 from keyspan.mask.spans.sources import (
     ancestors,
     between,
@@ -18,6 +17,7 @@ from keyspan.mask.spans.store import (
     Spans,
     clipped,
     concatenate,
+    expand,
     fits,
     listed,
     one_a_row,

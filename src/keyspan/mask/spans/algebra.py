@@ -1,12 +1,15 @@
-"""Intersection, union and complement. `shape` is the one that two operands broadcast to."""
+"""Operations from spans to spans: set algebra, and the selection and joining of rows and keys.
+
+Where a function takes a `shape`, it is the one that both operands broadcast to.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from keyspan.mask.spans.line import to_line
-from keyspan.mask.spans.selection import expand, source_rows
+from keyspan.mask.limits import check_shape
+from keyspan.mask.spans.line import merged, to_line
 from keyspan.mask.spans.sources import between
 from keyspan.mask.spans.store import (
     Array,
@@ -15,16 +18,21 @@ from keyspan.mask.spans.store import (
     allocate,
     clear_empty,
     clear_rows,
+    clipped,
+    concatenate,
     copy_runs,
+    expand,
     from_rows,
     listed,
+    one_a_row,
+    source_rows,
     with_pool,
     without_empty,
 )
 
 
 def intersection(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
-    """The cells in both, at the cost of the result and of the operand with fewer spans."""
+    """Return the cells in both, in time linear in the result and in the smaller operand."""
     for whole, other in (a, b), (b, a):
         if whole.count == 1 and whole.ends[0] - whole.starts[0] == shape[3]:  # a decoding step
             return Spans(listed(other).encoded.copy())
@@ -40,6 +48,7 @@ def intersection(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
 
 
 def _overlap(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
+    """Intersect two masks that have one span a row."""
     spans = allocate(shape, math.prod(shape[:3]))
     rows, a_rows, b_rows = shape[:3], a.shape[:3], b.shape[:3]
     np.maximum(a.starts.reshape(a_rows), b.starts.reshape(b_rows), out=spans.starts.reshape(rows))
@@ -59,12 +68,16 @@ def _pair_by_pair(a: Shared, b: Shared, shape: Sequence[int]) -> Spans:
 
 
 def _cut_out(few: Spans, many: Spans, rows: Array) -> Spans:
-    """What the spans of row `r` of `few` cover of row `rows[r]` of `many`."""
+    """Intersect each row `r` of `few` with row `rows[r]` of `many`.
+
+    Each span of `few` copies the run of spans that it overlaps, and trims the run's two ends.
+    """
     first, counts = _overlapping(few, many, rows)
     totals = np.add.reduceat(counts, few.first[:-1])
     empty = np.flatnonzero(totals == 0)
     fillers = few.first[empty]  # an empty row takes any one span, and clears it below
-    first[fillers], counts[fillers], totals[empty] = 0, 1, 1
+    first[fillers] = 0
+    counts[fillers] = totals[empty] = 1
     spans = allocate(few.shape, int(totals.sum()))
     spans.first[1:] = totals.cumsum()
     copy_runs(spans, many, first, counts)
@@ -78,7 +91,7 @@ def _cut_out(few: Spans, many: Spans, rows: Array) -> Spans:
 
 
 def _overlapping(few: Spans, many: Spans, rows: Array) -> tuple[Array, Array]:
-    """For each span of `few`, the first span of `many` that it overlaps, and how many it does."""
+    """Return the first span of `many` that each span of `few` overlaps, and how many it does."""
     starts, ends = to_line(many)
     origins = rows.astype(np.int64).repeat(few.first[1:] - few.first[:-1]) * (few.shape[3] + 1)
     first = ends.searchsorted(origins + few.starts, "right")
@@ -86,7 +99,7 @@ def _overlapping(few: Spans, many: Spans, rows: Array) -> tuple[Array, Array]:
 
 
 def union(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
-    """The cells in either."""
+    """Return the cells in either."""
     if not (a.single and b.single):
         return complement(intersection(complement(a), complement(b), shape))
     bounds = np.empty((2, *shape[:3], 2), np.int32)
@@ -97,7 +110,7 @@ def union(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
 
 
 def complement(spans: Spans) -> Spans:
-    """The gaps before, between and after each row's spans."""
+    """Return the gaps before, between and after each row's spans."""
     if isinstance(spans, Shared):
         return with_pool(spans, complement(spans.pool))
     first = spans.first + np.arange(spans.rows + 1, dtype=np.int32)  # a row has one gap more
@@ -105,5 +118,53 @@ def complement(spans: Spans) -> Spans:
     inner[first] = False
     starts, ends = np.zeros(len(inner) - 1, np.int32), np.empty(len(inner) - 1, np.int32)
     starts[inner[:-1]] = spans.ends
-    ends[inner[1:]], ends[first[1:] - 1] = spans.starts, spans.shape[3]
+    ends[inner[1:]] = spans.starts
+    ends[first[1:] - 1] = spans.shape[3]
     return without_empty(spans.shape, first, starts, ends)
+
+
+def take(spans: Spans, axis: int, index: Array) -> Spans:
+    """Select along the batch, the heads or the queries."""
+    shape = [len(index) if i == axis else size for i, size in enumerate(spans.shape)]
+    check_shape(shape)
+    b, h, q = (index if i == axis else np.arange(spans.shape[i]) for i in range(3))
+    heads = b[:, None, None] * spans.shape[1] + h[:, None]
+    return from_rows(shape, spans, (heads * spans.shape[2] + q).ravel())
+
+
+def take_keys(spans: Spans, index: Array | range) -> Spans:
+    """Keep the keys in `index`, which rises."""
+    if isinstance(spans, Shared):
+        return with_pool(spans, take_keys(spans.pool, index))
+    rows = spans.shape[:3]
+    starts, ends = _rank(spans.starts, index), _rank(spans.ends, index)
+    shape = (*rows, len(index))
+    if spans.single:
+        return one_a_row(shape, starts.reshape(rows), ends.reshape(rows))
+    if isinstance(index, range) and index.step == 1:  # no gap closes
+        return without_empty(shape, spans.first, starts, ends)
+    origins = spans.owners() * (len(index) + 1)
+    return merged(shape, origins + starts, origins + ends)
+
+
+def _rank(keys: Array, index: Array | range) -> Array:
+    """Return how many of `index` lie before each key."""
+    if isinstance(index, range):
+        return clipped(-((index.start - keys) // index.step), len(index))
+    return index.searchsorted(keys)
+
+
+def join(parts: Sequence[Spans]) -> Spans:
+    """Concatenate along the batch."""
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    check_shape(shape)
+    if not any(isinstance(part, Shared) for part in parts):
+        return concatenate(shape, parts)
+    pools = [part.pool if isinstance(part, Shared) else part for part in parts]
+    origins = np.cumsum([0] + [pool.rows for pool in pools]).tolist()
+    index = [
+        origin + (part.index if isinstance(part, Shared) else np.arange(part.rows))
+        for part, origin in zip(parts, origins, strict=False)
+    ]
+    pool = concatenate((1, 1, origins[-1], shape[3]), pools)
+    return from_rows(shape, pool, np.concatenate(index))

@@ -1,6 +1,6 @@
-"""Rows laid end to end on one line, a key apart so that their spans never touch.
+"""The line: all rows laid end to end, one key apart so that the spans of two rows never touch.
 
-Then one sort or one search serves all rows.
+Key `j` of row `r` is at `r * (kv_len + 1) + j`. One sort or one search then serves every row.
 """
 
 import math
@@ -12,14 +12,16 @@ from keyspan.mask.spans.store import Array, Spans, allocate
 
 
 def to_line(spans: Spans) -> tuple[Array, Array]:
+    """Return the start and the end of each span on the line."""
     origins = spans.owners()
     origins *= spans.shape[3] + 1
     return origins + spans.starts, np.add(origins, spans.ends, out=origins)
 
 
 def from_line(shape: Sequence[int], starts: Array, ends: Array) -> Spans:
-    """From sorted spans that neither touch nor are empty."""
-    rows, (owners, keys) = math.prod(shape[:3]), np.divmod(starts, shape[3] + 1)
+    """Split spans on the line into rows. They must be sorted, and neither touch nor be empty."""
+    rows = math.prod(shape[:3])
+    owners, keys = np.divmod(starts, shape[3] + 1)
     counts = np.bincount(owners, minlength=rows)
     empty = rows - int(np.count_nonzero(counts))
     spans = allocate(shape, len(starts) + empty)
@@ -34,7 +36,7 @@ def from_line(shape: Sequence[int], starts: Array, ends: Array) -> Spans:
 
 
 def merged(shape: Sequence[int], starts: Array, ends: Array) -> Spans:
-    """From spans on the line that may be unsorted, overlapping or empty."""
+    """Split spans on the line into rows. They may be unsorted, overlap or be empty."""
     live = starts < ends
     starts, ends = starts[live], ends[live]
     starts.sort(kind="stable")  # linear on runs that are in order

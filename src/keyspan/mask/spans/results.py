@@ -1,4 +1,4 @@
-"""What spans say as cells, counts and padded bounds."""
+"""Turns spans into bool cells, counts and padded bounds, and compares them."""
 
 import math
 
@@ -9,6 +9,7 @@ from keyspan.mask.spans.store import Array, Shared, Spans, from_rows, listed
 
 
 def equal(a: Spans, b: Spans) -> bool:
+    """Return whether both have the same shape and the same visible cells."""
     if (a.shape, a.count) != (b.shape, b.count):
         return False
     if np.array_equal(a.encoded, b.encoded):
@@ -17,6 +18,7 @@ def equal(a: Spans, b: Spans) -> bool:
 
 
 def to_dense(spans: Spans) -> Array:
+    """Return the cells as a 4-D bool array."""
     if isinstance(spans, Shared) and spans.pool.rows <= spans.rows:
         pool = to_dense(spans.pool).reshape(spans.pool.rows, spans.shape[3])
         return pool[spans.index].reshape(spans.shape)
@@ -30,7 +32,7 @@ def to_dense(spans: Spans) -> Array:
 
 
 def to_padded(spans: Spans) -> Array:
-    """Starts and ends as `(2, batch, heads, q_len, most spans in a row)`, padded with `0:0`."""
+    """Return starts and ends as `(2, batch, heads, q_len, most spans)`, padded with `0:0`."""
     spans = listed(spans)
     counts = np.diff(spans.first)
     most = int(counts.max(initial=1))
@@ -41,7 +43,7 @@ def to_padded(spans: Spans) -> Array:
 
 
 def row_counts(spans: Spans) -> Array:
-    """How many keys each row sees."""
+    """Return how many keys each row sees."""
     if isinstance(spans, Shared):
         return row_counts(spans.pool).ravel()[spans.index].reshape(spans.shape[:3])
     counts = spans.ends - spans.starts
@@ -51,9 +53,10 @@ def row_counts(spans: Spans) -> Array:
 
 
 def key_counts(spans: Spans) -> Array:
-    """How many rows see each key."""
+    """Return how many rows see each key."""
     batch, heads, q_len, kv_len = spans.shape
-    panels, weights = np.arange(spans.rows) // max(q_len, 1), np.ones(spans.rows, np.int64)
+    panels = np.arange(spans.rows) // max(q_len, 1)  # each row's head, counted across the batch
+    weights = np.ones(spans.rows, np.int64)
     if isinstance(spans, Shared):  # count each pooled row once for a head, with its repeats
         pool = spans.pool
         names, weights = np.unique(panels * pool.rows + spans.index, return_counts=True)

@@ -1,4 +1,4 @@
-"""Spans from bounds, from cells, from ids and from trees."""
+"""Makes spans from bounds, from bool cells, from document ids and from trees."""
 
 import itertools
 import math
@@ -8,7 +8,6 @@ import numpy as np
 
 from keyspan.mask.limits import check_shape, check_spans
 from keyspan.mask.spans.line import from_line, merged
-from keyspan.mask.spans.selection import expand
 from keyspan.mask.spans.store import (
     PIECE,
     Array,
@@ -16,6 +15,7 @@ from keyspan.mask.spans.store import (
     allocate,
     clipped,
     concatenate,
+    expand,
     from_rows,
     one_a_row,
 )
@@ -24,7 +24,7 @@ _PIECE_CELLS = 2**20
 
 
 def pieces(shape: Sequence[int], rows: int) -> Iterator[tuple[slice, ...]]:
-    """Slices of `(batch, heads, q_len)` that cover it in order, at most `rows` rows at a time."""
+    """Cover `(batch, heads, q_len)` in order with slices of at most `rows` rows."""
     steps = [max(1, rows // max(math.prod(shape[axis + 1 : 3]), 1)) for axis in range(3)]
     cuts = [
         [slice(start, min(start + step, size)) for start in range(0, size, step)]
@@ -34,7 +34,7 @@ def pieces(shape: Sequence[int], rows: int) -> Iterator[tuple[slice, ...]]:
 
 
 def between(starts: Array, ends: Array, kv_len: int) -> Spans:
-    """From any bounds that broadcast to `(batch, heads, q_len, spans)`, cut to `0..kv_len`."""
+    """Make spans from any bounds that broadcast to `(batch, heads, q_len, spans)`."""
     *rows, count = np.broadcast(starts, ends).shape
     shape = (*rows, kv_len)
     check_shape(shape)
@@ -54,7 +54,7 @@ def _from_bounds(starts: Array, ends: Array, kv_len: int) -> Spans:
 
 
 def from_dense(allowed: Array) -> Spans:
-    """From a 4-D bool array. What it broadcasts is read once."""
+    """Make spans from a 4-D bool array. Cells that it repeats by broadcasting are read once."""
     shape = allowed.shape
     check_shape(shape)
     if shape[3] > 1 and not allowed.strides[3]:
@@ -68,6 +68,7 @@ def from_dense(allowed: Array) -> Spans:
 
 
 def _from_cells(allowed: Array) -> Spans:
+    """Find the spans as the places on the line where the cells change."""
     *rows, kv_len = allowed.shape
     line = np.zeros(math.prod(rows) * (kv_len + 1) + 1, bool)
     line[1:].reshape(*rows, kv_len + 1)[..., :kv_len] = allowed
@@ -75,8 +76,8 @@ def _from_cells(allowed: Array) -> Spans:
     return from_line(allowed.shape, edges[::2], edges[1::2])
 
 
-def _equal_stretches(ids: Array) -> tuple[Array, Array, Array, Array]:
-    """The sequence, start, length and id of each stretch of equal values in a 2-D array."""
+def _equal_runs(ids: Array) -> tuple[Array, Array, Array, Array]:
+    """Return the sequence, start, length and id of each run of equal values in a 2-D array."""
     flat, length = ids.ravel(), ids.shape[1] or 1
     opens = np.empty(len(flat) + 1, bool)
     np.not_equal(flat[1:], flat[:-1], out=opens[1:-1])
@@ -88,35 +89,40 @@ def _equal_stretches(ids: Array) -> tuple[Array, Array, Array, Array]:
 
 def matching(query_ids: Array, key_ids: Array, pad: int | None) -> Spans:
     """Each query sees the keys of its sequence that have its id, unless that is `pad`."""
-    sequences, starts, lengths, ids = _equal_stretches(key_ids)
-    asking, _, repeats, wanted = _equal_stretches(query_ids)
-    names = np.sort(np.concatenate([ids, wanted]))
-    groups = sequences * len(names) + names.searchsorted(ids)
-    order = groups.argsort(kind="stable")
-    groups, first = np.unique(groups[order], return_index=True)
-    # One row for each id of each sequence, and a last one that is empty.
-    pool = allocate((1, 1, len(groups) + 1, key_ids.shape[1]), len(order) + 1)
-    pool.first[:-2], pool.first[-2:] = first, (len(order), len(order) + 1)
-    pool.starts[:-1], pool.ends[:-1] = starts[order], (starts + lengths)[order]
+    sequences, starts, lengths, ids = _equal_runs(key_ids)
+    query_sequences, _, query_lengths, wanted = _equal_runs(query_ids)
+    # A document is an id within a sequence. Number them, and sort the runs of keys by document.
+    all_ids = np.sort(np.concatenate([ids, wanted]))
+    documents = sequences * len(all_ids) + all_ids.searchsorted(ids)
+    order = documents.argsort(kind="stable")
+    documents, first = np.unique(documents[order], return_index=True)
+    # The pool has one row for each document, and a last one that is empty.
+    empty_row = len(documents)
+    pool = allocate((1, 1, empty_row + 1, key_ids.shape[1]), len(order) + 1)
+    pool.first[:-2] = first
+    pool.first[-2:] = len(order), len(order) + 1
+    pool.starts[:-1] = starts[order]
+    pool.ends[:-1] = (starts + lengths)[order]
     pool.starts[-1] = pool.ends[-1] = 0
-    asked = asking * len(names) + names.searchsorted(wanted)
-    index = groups.searchsorted(asked)
-    index[(index == groups.searchsorted(asked, "right")) | (wanted == pad)] = len(groups)
+    asked = query_sequences * len(all_ids) + all_ids.searchsorted(wanted)
+    index = documents.searchsorted(asked)
+    absent = index == documents.searchsorted(asked, "right")
+    index[absent | (wanted == pad)] = empty_row
     shape = (len(key_ids), 1, query_ids.shape[1], key_ids.shape[1])
-    return from_rows(shape, pool, index.repeat(repeats))
+    return from_rows(shape, pool, index.repeat(query_lengths))
 
 
 def own_documents(ids: Array, q_len: int, pad: int | None) -> Spans:
-    """`matching` for queries that are the last `q_len` keys."""
+    """Do what `matching` does, for queries that are the last `q_len` keys."""
     batch, kv_len = ids.shape
-    sequences, starts, lengths, names = _equal_stretches(ids)
+    sequences, starts, lengths, names = _equal_runs(ids)
     bounds = np.array([starts, starts + lengths], np.int32)
     if pad is not None:
         real = names != pad
         sequences, names, bounds = sequences[real], names[real], bounds * real
     if np.count_nonzero((names[1:] <= names[:-1]) & (sequences[1:] == sequences[:-1])):
         return matching(ids[:, kv_len - q_len :], ids, pad)
-    # The ids rise, so none comes back and each stretch is a whole document.
+    # The ids rise, so none comes back and each run is a whole document.
     spans = allocate((batch, 1, q_len, kv_len), batch * q_len)
     bounds = bounds.repeat(lengths, 1).reshape(2, batch, kv_len)[..., kv_len - q_len :]
     spans.starts[:], spans.ends[:] = bounds.reshape(2, batch * q_len)
@@ -128,7 +134,9 @@ def ancestors(parents: Array, kv_len: int) -> Spans:
     batch, nodes = parents.shape
     starts, ends, links = _chains(parents, kv_len - nodes)
     rows, stop = batch * nodes, len(links) - 1
-    counts, jumps = (np.arange(len(links)) != stop).astype(np.int64), links
+    # Count each node's spans by pointer jumping.
+    counts = (np.arange(len(links)) != stop).astype(np.int64)
+    jumps = links
     while (jumps != stop).any():  # each round doubles the links that are counted
         counts, jumps = counts + counts[jumps], jumps[jumps]
     spans = allocate((batch, 1, nodes, kv_len), int(counts[:rows].sum()))
@@ -142,7 +150,7 @@ def ancestors(parents: Array, kv_len: int) -> Spans:
 
 
 def _chains(parents: Array, cached: int) -> tuple[Array, Array, Array]:
-    """Each node's last span, and a link to the node whose spans come before it.
+    """Return each node's last span, and a link to the node whose spans come before it.
 
     Two more entries close the chains: the cache, and a stop that links to itself.
     """

@@ -15,7 +15,7 @@ Shape = tuple[int, int, int, int]
 T = TypeVar("T")
 
 PIECE = 2**16  # spans that are worked on at once, where each needs several wide temporaries
-SHARED = -1  # opens the encoded form of `Shared`, where a listed one has its batch
+SHARED = -1  # the first number of an encoded `Shared`; that of listed spans is their batch
 
 
 class Spans:
@@ -36,17 +36,17 @@ class Spans:
         self.first = encoded[4 : rows + 5]
         self.starts = encoded[rows + 5 : rows + 5 + count]
         self.ends = encoded[rows + 5 + count :]
-        self.single = count == rows
+        self.single = count == rows  # whether every row has one span
         self._derived: dict[Hashable, Any] = {}
 
     def cached(self, key: Hashable, derive: Callable[[], T]) -> T:
-        """`derive()`, computed once for these spans. Plans are kept here."""
+        """Return `derive()`, which is computed once for these spans. Plans are kept here."""
         if key not in self._derived:
             return self._derived.setdefault(key, derive())  # threads that race get one winner
         return self._derived[key]
 
     def owners(self) -> Array:
-        """The row of each span."""
+        """Return the row that each span belongs to."""
         rows = np.arange(self.rows)
         return rows if self.single else rows.repeat(self.first[1:] - self.first[:-1])
 
@@ -83,7 +83,7 @@ def fits(mask: Shape, target: Sequence[int]) -> bool:
 
 
 def allocate(shape: Sequence[int], count: int) -> Spans:
-    """Room for `count` spans. `first` is filled in if that is one a row, else only its 0."""
+    """Return `count` unset spans. Unless that is one a row, the caller sets `first[1:]` too."""
     check_shape(shape)
     check_spans(count)
     encoded = np.empty(math.prod(shape[:3]) + 5 + 2 * count, np.int32)
@@ -95,12 +95,15 @@ def allocate(shape: Sequence[int], count: int) -> Spans:
 
 
 def clipped(bounds: Array, kv_len: int) -> Array:
-    """`bounds` cut to `0..kv_len`, without the microseconds that `np.clip` spends in Python."""
+    """Cut `bounds` to `0..kv_len`. `np.clip` would spend microseconds in Python."""
     return np.minimum(np.maximum(bounds, 0), kv_len)
 
 
 def one_a_row(shape: Sequence[int], starts: Array | None, ends: Array) -> Spans:
-    """From bounds that broadcast to `shape[:3]` and lie in `0..kv_len`. No `starts` is all 0."""
+    """Make one span for each row, from bounds in `0..kv_len` that broadcast to `shape[:3]`.
+
+    If `starts` is `None`, every span starts at 0.
+    """
     spans = allocate(shape, math.prod(shape[:3]))
     spans.ends.reshape(shape[:3])[...] = ends
     spans.starts.reshape(shape[:3])[...] = 0 if starts is None else starts
@@ -110,14 +113,16 @@ def one_a_row(shape: Sequence[int], starts: Array | None, ends: Array) -> Spans:
 
 
 def concatenate(shape: Sequence[int], source: Iterable[Spans]) -> Spans:
-    """The rows of all parts, in order. A lone part that has the `shape` is the result."""
+    """Return the rows of all parts in order, as spans of `shape`."""
     parts, count = [], 0
     for part in source:
         parts.append(part)
-        check_spans(count := count + part.count)
+        count += part.count
+        check_spans(count)
     if len(parts) == 1 and parts[0].shape == tuple(shape):
         return parts[0]
-    spans, row, at = allocate(shape, count), 0, 0
+    spans = allocate(shape, count)
+    row = at = 0
     for part in map(listed, parts):
         own = slice(at, at + part.count)
         spans.first[row + 1 : row + 1 + part.rows] = part.first[1:] + at
@@ -129,16 +134,20 @@ def concatenate(shape: Sequence[int], source: Iterable[Spans]) -> Spans:
 def copy_runs(target: Spans, source: Spans, first: Array, counts: Array) -> None:
     """Fill `target` with runs of the spans of `source`: `counts[n]` of them from `first[n]` on."""
     stops = counts.cumsum()
-    shifts, at = first - (stops - counts), 0
+    shifts = first - (stops - counts)  # from a span's place in `target` to its place in `source`
     cuts = stops.searchsorted(np.arange(PIECE, target.count, PIECE)).tolist()
+    done = 0
     for low, high in itertools.pairwise([0, *cuts, len(counts)]):
         places = shifts[low:high].repeat(counts[low:high])
-        own = slice(at, at := at + len(places))
-        places += np.arange(own.start, own.stop)
-        target.starts[own], target.ends[own] = source.starts[places], source.ends[places]
+        piece = slice(done, done + len(places))
+        places += np.arange(piece.start, piece.stop)
+        target.starts[piece] = source.starts[places]
+        target.ends[piece] = source.ends[places]
+        done = piece.stop
 
 
 def _list_rows(shape: Sequence[int], pool: Spans, index: Array) -> Spans:
+    """Write out the spans of the rows `index` of `pool`."""
     if pool.single:
         spans = allocate(shape, len(index))
         spans.starts[:], spans.ends[:] = pool.starts[index], pool.ends[index]
@@ -151,33 +160,55 @@ def _list_rows(shape: Sequence[int], pool: Spans, index: Array) -> Spans:
 
 
 def row_sizes(pool: Spans, index: Array) -> Array:
-    """How many spans each of the rows `index` has."""
+    """Return how many spans each of the rows `index` has."""
     return pool.first[1:][index] - pool.first[index]
 
 
 def from_rows(shape: Sequence[int], source: Spans, index: Array) -> Spans:
-    """Row `r` is row `index[r]` of `source`. They are shared if that saves half of the memory."""
+    """Return spans whose row `r` is row `index[r]` of `source`.
+
+    The rows are shared if that saves half of the memory.
+    """
     if isinstance(source, Shared):
         index, source = source.index[index], source.pool
     if not source.single:
-        check_spans(count := int(row_sizes(source, index).sum()))
+        count = int(row_sizes(source, index).sum())
+        check_spans(count)
         if count > len(index) + len(source.encoded):
             return Shared(shape, source, index, count)
     return _list_rows(shape, source, index)
 
 
 def listed(spans: Spans) -> Spans:
-    """The same cells with no rows shared."""
+    """Return the same cells with every row's spans written out."""
     return _list_rows(spans.shape, spans.pool, spans.index) if isinstance(spans, Shared) else spans
 
 
+def source_rows(spans: Spans, shape: Sequence[int]) -> Array:
+    """Return, for each row of `shape`, the row of `spans` that broadcasts to it."""
+    rows = np.empty(shape[:3], np.int32)
+    rows[...] = np.arange(spans.rows, dtype=np.int32).reshape(spans.shape[:3])
+    return rows.ravel()
+
+
+def expand(spans: Spans, shape: Sequence[int]) -> Spans:
+    """Repeat the rows along axes of size 1."""
+    if spans.shape == tuple(shape):
+        return spans
+    check_shape(shape)
+    if spans.single:
+        rows = spans.shape[:3]
+        return one_a_row(shape, spans.starts.reshape(rows), spans.ends.reshape(rows))
+    return from_rows(shape, spans, source_rows(spans, shape))
+
+
 def with_pool(spans: Shared, pool: Spans) -> Spans:
-    """`spans`, once an operation on each row has turned its pool into `pool`."""
+    """Return `spans` with their pool replaced by `pool`, the result of a row-wise operation."""
     return from_rows((*spans.shape[:3], pool.shape[3]), pool, spans.index)
 
 
 def without_empty(shape: Sequence[int], first: Array, starts: Array, ends: Array) -> Spans:
-    """From rows that have at least one span each, and are in order but for the empty ones."""
+    """Drop the empty spans from rows that have at least one span each, and are otherwise sorted."""
     kept = starts < ends
     counts = np.add.reduceat(kept, first[:-1], dtype=np.int32)
     empty = np.flatnonzero(counts == 0)

@@ -1,4 +1,4 @@
-"""Checking encoded spans of unknown origin for all that a kernel relies on."""
+"""Checks encoded spans of unknown origin for all that a kernel relies on."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ def _require(sound: Any, fault: str) -> None:
 
 
 def parse(encoded: Array) -> Spans:
-    """A checked copy of an encoded int32 array."""
+    """Return a checked copy of the spans that an int32 array encodes."""
     _require(encoded.ndim == 1, "it is not a vector")
     encoded = encoded.copy()
     return _shared(encoded[1:]) if len(encoded) and encoded[0] == SHARED else _listed(encoded)

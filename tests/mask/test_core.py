@@ -95,7 +95,7 @@ def test_device():
 
 
 def test_format_version_1_loads():
-    loaded = torch.load(Path(__file__).parent / "data" / "masks_v1.pt")
+    loaded = torch.load(Path(__file__).parents[1] / "data" / "masks_v1.pt")
     assert loaded.keys() == examples().keys()
     for name, mask in examples().items():
         assert_is(loaded[name], mask.to_dense())
