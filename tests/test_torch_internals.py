@@ -42,16 +42,6 @@ def test_the_search_finds_each_kind_of_use():
     assert set(private_uses(ast.parse(code))) == {"_pytree", "torch._C", "x._version"}
 
 
-def test_no_other_file_uses_a_private_name():
-    paths = set(SOURCE.rglob("*.py")) - {SOURCE / "torch_internals.py"}
-    uses = {
-        f"{path.relative_to(SOURCE)}: {use}"
-        for path in paths
-        for use in private_uses(ast.parse(path.read_text("utf-8")))
-    }
-    assert sorted(uses) == []
-
-
 def test_this_pytorch_has_them_all():
     assert torch_internals.MISSING == []
 

@@ -117,7 +117,8 @@ def untraced(fake: Callable[..., Tensor] = _fake_spans) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         name = f"keyspan::{function.__name__.strip('_')}"
-        operator = torch.library.custom_op(name, function, mutates_args=())
+        tags = (torch.Tag.cudagraph_unsafe,)  # a CUDA graph would replay an old mask
+        operator = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
         operator.register_fake(fake)
 
         @functools.wraps(function)
