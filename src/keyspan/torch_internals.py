@@ -48,6 +48,7 @@ _is_profiling = _find("torch._C._autograd:_profiler_enabled")
 _current_graph_task_id = _find("torch._C:_current_graph_task_id")
 _DispatchKey = _find("torch._C:DispatchKey")
 _SetExcludedKey = _find("torch._C:_SetExcludeDispatchKeyGuard")
+_has_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
 
 # Tensors.
 has_storage = _find("torch._C:_has_storage")
@@ -212,6 +213,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Return whether `module` has forward or backward hooks of its own."""
     forward = module._forward_pre_hooks or module._forward_hooks
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Return whether a forward or backward hook is registered for all modules."""
+    return bool(_has_any_global_hook())
 
 
 def mark_length_dynamic(vector: Tensor) -> None:
