@@ -20,6 +20,10 @@ def test_the_demo_draws_the_masks_and_both_sides_learn_alike(keyspan, monkeypatc
     torch.testing.assert_close(losses[:, 0], losses[:, 1], atol=2e-4, rtol=0)
     assert losses[-1, 0] < losses[0, 0] - 1
     assert len(re.findall(r"\d ms +[\d.]+ ms +[\d.]+×", out)) == 2
+    assert "Those 12 slots become 6 tokens" in out
+    (slots, padded), (tokens, packed) = re.findall(r"(\d+) (?:slots|tokens) +loss (\S+)", out)
+    assert int(tokens) < int(slots) / 2
+    assert float(packed) == pytest.approx(float(padded), abs=2e-4)
 
 
 @pytest.mark.parametrize("way", training.SDPA.values())

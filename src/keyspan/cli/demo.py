@@ -1,16 +1,16 @@
-"""`keyspan demo` draws three masks, then races keyspan against PyTorch's attention."""
+"""`keyspan demo` draws three masks, races keyspan against SDPA, and packs a padded batch."""
 
 import argparse
 import statistics
 
 import torch
 
-from keyspan.cli import training
+from keyspan.cli import demo_packing, training
 from keyspan.cli.terminal import announce_compiling, picture
 from keyspan.mask.builders import causal, valid_lengths
 from keyspan.mask.pictures.text import for_stdout
 
-SUMMARY = "Draw three masks, then train a tiny decoder with keyspan and with PyTorch's SDPA."
+SUMMARY = "Draw three masks, train a tiny decoder with keyspan and with SDPA, and pack a batch."
 
 STEPS = 40
 _STEPS_PER_LINE = 5
@@ -41,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
     )
     _race(ours, theirs, texts)
     _print_times(ours, theirs)
+    print()
+    demo_packing.show(texts)
     return 0
 
 

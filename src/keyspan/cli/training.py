@@ -96,7 +96,7 @@ class ByteLayer(nn.Module):
         )
 
     def forward(self, x: Tensor, attend: AttentionFn) -> Tensor:
-        qkv = self.qkv(x).view(1, len(x), 3, HEADS, -1)
+        qkv = self.qkv(x).view(*x.shape[:2], 3, HEADS, -1)
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
         attended = attend(q, k, v).transpose(1, 2)
         x = x + self.out(attended.reshape(x.shape))
@@ -113,19 +113,30 @@ class ByteModel(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(DIM), nn.Linear(DIM, 256))
 
     def forward(self, batch: TextBatch, attend: AttentionFn) -> Tensor:
-        x = self.tokens(batch.tokens) + self.positions(batch.positions)
+        """Return the loss."""
+        logits = self.logits(batch.tokens[None], batch.positions, attend)
+        return F.cross_entropy(logits[0], batch.targets)
+
+    def logits(self, tokens: Tensor, positions: Tensor, attend: AttentionFn) -> Tensor:
+        """Score the next byte after each of `(batch, length)` `tokens`."""
+        x = self.tokens(tokens) + self.positions(positions)
         for layer in self.layers:
             x = layer(x, attend)
-        return F.cross_entropy(self.head(x), batch.targets)
+        return self.head(x)
+
+
+def new_model() -> ByteModel:
+    """Return a model whose weights are the same every time."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        return ByteModel()
 
 
 class Trainer:
     """A decoder that starts from fixed weights, and the seconds that each of its steps took."""
 
     def __init__(self, make_attention: AttentionFactory, texts: list[bytes]) -> None:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            self._model = ByteModel()
+        self._model = new_model()
         self._make_attention = make_attention
         self._optimizer = torch.optim.AdamW(self._model.parameters(), 5e-3)
         self.step_times: list[float] = []
