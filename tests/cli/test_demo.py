@@ -22,7 +22,7 @@ def test_the_demo_draws_the_masks_and_both_sides_learn_alike(keyspan, monkeypatc
     assert len(re.findall(r"\d ms +[\d.]+ ms +[\d.]+×", out)) == 2
     assert "Those 12 slots become 6 tokens" in out
     (slots, padded), (tokens, packed) = re.findall(r"(\d+) (?:slots|tokens) +loss (\S+)", out)
-    assert int(tokens) < int(slots) / 2
+    assert int(tokens) < int(slots) - 6 * 256  # at least the six repeats of a prompt are gone
     assert float(packed) == pytest.approx(float(padded), abs=2e-4)
 
 
