@@ -113,7 +113,7 @@ class Packing:
         rows = 1 if batch == 1 else None
         _check_layout("y", y, rows, self.token_slots.shape[0], "(1, tokens, ...)")
         if self._sharing is not None:
-            return _scatter_shared(y, self.slot_tokens)
+            return spread(y, self.slot_tokens)
         index = self.token_slots.to(y.device, non_blocking=True)
         if batch == 1:
             return y.new_zeros(y.shape[0], length, *y.shape[2:]).index_copy(1, index, y)
@@ -216,7 +216,7 @@ def scatter_tokens(y: Tensor, token_slots: Tensor, batch: int, length: int) -> T
     return slots.unflatten(0, (batch, length))
 
 
-def _scatter_shared(y: Tensor, slot_tokens: Tensor) -> Tensor:
+def spread(y: Tensor, slot_tokens: Tensor) -> Tensor:
     """Copy each token to all of its slots. The backward pass sums over them in a fixed order."""
     table = torch.cat([y.new_zeros(1, *y.shape[2:]), y.squeeze(0)])
     index = slot_tokens.to(y.device, non_blocking=True) + 1  # padding reads the row of zeros
