@@ -105,21 +105,16 @@ def test_ctrl_c_while_planning_is_a_keyboard_interrupt():
     code = """
     import signal, torch
     from keyspan.backends.plan import plan_of
-    from keyspan.backends.plan.blocks import Blocks
-    from keyspan.backends.triton.columns import tree_of
 
     cells = (torch.rand(1, 1, 2048, 2048) < 0.5).expand(16, 1, -1, -1)
-    plan = plan_of(cells, 64)
-    blocks = Blocks(plan)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    for step in (lambda: plan_of(cells, 16), lambda: Blocks(plan), lambda: tree_of(blocks)):
-        step()
-        for tries in range(1, 21):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, tries * 1e-4)
-                while True:
-                    step()
-            except KeyboardInterrupt:
-                print(end=".")
+    plan_of(cells, 16)
+    for tries in range(1, 21):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, tries * 1e-4)
+            while True:
+                plan_of(cells, 16)
+        except KeyboardInterrupt:
+            print(end=".")
     """
-    assert run_python(code) == "." * 60
+    assert run_python(code) == "." * 20

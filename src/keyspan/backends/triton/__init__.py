@@ -1,5 +1,10 @@
-"""Triton kernels for NVIDIA GPUs."""
+"""Triton kernels for NVIDIA GPUs.
 
-from keyspan.backends.triton.calls import backward, forward
+`launch` turns a call into launches of `forward_kernels` and `backward_kernels`, cut as `configs`
+says. The kernels address tensors through `blocks`, and share the arithmetic of `scores`. They read
+the mask from `tables`, which holds a `block_plan` and its `column_tree`.
+"""
+
+from keyspan.backends.triton.launch import backward, forward
 
 __all__ = ["backward", "forward"]

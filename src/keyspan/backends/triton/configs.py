@@ -1,13 +1,13 @@
 """How each kernel cuts its work. It depends on the dtype and the head dims, never on a length."""
 
-import functools
 from typing import NamedTuple
 
-import triton
+from keyspan.backends.contract import Problem, unfused
+from keyspan.backends.triton.blocks import padded
 
 # By kernel, then bytes in a number, then padded head dim: rows, keys, warps and pipeline stages.
 # Rows and keys divide a tile. All fit the 99 KiB of shared memory of the smallest Ampere GPUs.
-_CUTS = {
+_BLOCK_SIZES = {
     "forward": {
         2: {64: (64, 64, 4, 3), 128: (64, 64, 4, 2), 256: (64, 32, 4, 2)},
         4: {64: (64, 32, 4, 2), 128: (32, 32, 4, 2), 256: (16, 16, 4, 2)},
@@ -27,18 +27,29 @@ _CUTS = {
 }
 
 
-class Config(NamedTuple):
-    rows: int
+class KernelConfig(NamedTuple):
+    """The constants that a kernel is compiled for."""
+
+    rows: int  # in one block of scores, as `keys` is
     keys: int
     warps: int
     stages: int
     dim: int
     v_dim: int
-    width: int  # `dim`, padded to what `tl.dot` takes
-    v_width: int
+    unfused: bool  # whether the contract's rule for rows with few keys applies
 
 
-@functools.cache
-def config_for(kernel: str, itemsize: int, dim: int, v_dim: int) -> Config:
-    width, v_width = (max(16, triton.next_power_of_2(size)) for size in (dim, v_dim))
-    return Config(*_CUTS[kernel][itemsize][max(64, width, v_width)], dim, v_dim, width, v_width)
+def config_for(kernel: str, problem: Problem) -> KernelConfig:
+    """Return the configuration of the "forward", "decode", "queries" or "keys" kernel."""
+    dim, v_dim = problem.q.shape[3], problem.v.shape[3]
+    widest = padded(max(64, dim, v_dim))
+    rows, keys, warps, stages = _BLOCK_SIZES[kernel][problem.q.itemsize][widest]
+    return KernelConfig(
+        rows=rows,
+        keys=keys,
+        warps=warps,
+        stages=stages,
+        dim=dim,
+        v_dim=v_dim,
+        unfused=unfused(problem.q, problem.v, problem.bias, problem.seed),
+    )

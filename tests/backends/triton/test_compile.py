@@ -2,7 +2,7 @@
 
 The tests compile a few configurations. This compiles them all, and prints what each one takes:
 
-    python -m tests.backends.test_triton_compile
+    python -m tests.backends.triton.test_compile
 """
 
 import itertools

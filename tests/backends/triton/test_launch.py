@@ -80,7 +80,7 @@ def test_a_bool_mask_on_the_device_is_not_planned(draw, device, monkeypatch):
     tensors, cells = draw(1, 1, 20, 140, 16), torch.rand(1, 1, 20, 140, device=device) < 0.5
     cells[..., 64:128] = False
     results(attend, tensors, mask=~cells)
-    monkeypatch.setattr("keyspan.backends.plan.blocks.plan_of", None)
+    monkeypatch.setattr("keyspan.backends.triton.block_plan.plan_of", None)
     assert_matches_reference(attend, tensors, mask=cells)
 
 

@@ -1,0 +1,120 @@
+"""How a kernel addresses a block of a tensor with any strides. All offsets have 64 bits."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_LEAST_DOT_SIZE = 16
+
+
+class Strided(NamedTuple):
+    """A 4-D tensor as a kernel takes it. A stride is 0 where the tensor broadcasts.
+
+    A stride of 1 arrives as a constant, which Triton 3.6 loses from a tuple within a tuple. So a
+    kernel first assigns such arguments to themselves, which turns their constants into values.
+    """
+
+    pointer: tl.tensor
+    batch_stride: tl.tensor
+    head_stride: tl.tensor
+    position_stride: tl.tensor
+    last_stride: tl.tensor
+
+
+class Positions(NamedTuple):
+    """Some rows, or some keys, of one sequence."""
+
+    batch: tl.tensor  # int64, as `head` is
+    head: tl.tensor  # one for all, or in decoding one for each row
+    index: tl.tensor
+    in_bounds: tl.tensor  # False past the end of the sequence
+
+
+class BlockPositions(NamedTuple):
+    """Where each score of a block is. The fields broadcast to the block's shape."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    row: tl.tensor
+    key: tl.tensor
+    in_bounds: tl.tensor
+
+
+def strided(x: Tensor | None) -> Strided | None:
+    """Describe a 4-D tensor for a kernel."""
+    if x is None:
+        return None
+    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return Strided(x, *strides)
+
+
+@triton.constexpr_function
+def padded(dim: int) -> int:
+    """Round a head dim up to a size that `tl.dot` takes."""
+    return max(_LEAST_DOT_SIZE, 1 << (dim - 1).bit_length())
+
+
+@triton.jit
+def ceil_div(length: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Divide and round up, as `tl.cdiv` does, but with no overflow near 2**31."""
+    return (length - 1) // SIZE + 1
+
+
+@triton.jit
+def rows_by_keys(rows: Positions, keys: Positions) -> BlockPositions:
+    """Return the positions of a `(rows, keys)` block."""
+    return BlockPositions(
+        batch=rows.batch,
+        head=rows.head[:, None] if len(rows.head.shape) == 1 else rows.head,
+        row=rows.index[:, None],
+        key=keys.index[None, :],
+        in_bounds=rows.in_bounds[:, None] & keys.in_bounds[None, :],
+    )
+
+
+@triton.jit
+def keys_by_rows(rows: Positions, keys: Positions) -> BlockPositions:
+    """Return the positions of a `(keys, rows)` block."""
+    return BlockPositions(
+        batch=rows.batch,
+        head=rows.head,
+        row=rows.index[None, :],
+        key=keys.index[:, None],
+        in_bounds=rows.in_bounds[None, :] & keys.in_bounds[:, None],
+    )
+
+
+@triton.jit
+def cell_pointers(x: Strided, block: BlockPositions) -> tl.tensor:
+    """Point at a block of a `(batch, heads, q_len, kv_len)` tensor."""
+    head_start = x.pointer + block.batch * x.batch_stride + block.head * x.head_stride
+    row_start = head_start + block.row.to(tl.int64) * x.position_stride
+    return row_start + block.key.to(tl.int64) * x.last_stride
+
+
+@triton.jit
+def _vector_pointers(
+    x: Strided, positions: Positions, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Point at a padded vector for each position, and say which pointers lie within `x`."""
+    dims = tl.arange(0, padded(DIM))
+    head_start = x.pointer + positions.batch * x.batch_stride + positions.head * x.head_stride
+    vector_start = head_start + positions.index.to(tl.int64) * x.position_stride
+    pointers = vector_start[:, None] + dims.to(tl.int64)[None, :] * x.last_stride
+    return pointers, positions.in_bounds[:, None] & (dims < DIM)[None, :]
+
+
+@triton.jit
+def load_vectors(x: Strided, positions: Positions, DIM: tl.constexpr) -> tl.tensor:
+    """Load a `(positions, padded(DIM))` matrix, with zeros wherever `x` has ended."""
+    pointers, in_bounds = _vector_pointers(x, positions, DIM)
+    return tl.load(pointers, mask=in_bounds, other=0.0)
+
+
+@triton.jit
+def store_vectors(x: Strided, positions: Positions, vectors: tl.tensor, DIM: tl.constexpr) -> None:
+    """Store the part of a `(positions, padded(DIM))` matrix that lies within `x`."""
+    pointers, in_bounds = _vector_pointers(x, positions, DIM)
+    tl.store(pointers, vectors, mask=in_bounds)

@@ -1,0 +1,183 @@
+"""The back end's `forward` and `backward`, which turn a call into launches of the kernels."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyspan.backends import dropout
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
+from keyspan.backends.triton.backward_kernels import (
+    BackwardInputs,
+    bias_kernel,
+    keys_kernel,
+    queries_kernel,
+)
+from keyspan.backends.triton.block_plan import BlockPlan, block_plan_of
+from keyspan.backends.triton.blocks import strided
+from keyspan.backends.triton.configs import KernelConfig, config_for
+from keyspan.backends.triton.forward_kernels import (
+    ForwardOutputs,
+    decode_kernel,
+    forward_kernel,
+    join_kernel,
+    split_scratch_size,
+)
+from keyspan.backends.triton.scores import Operands
+from keyspan.backends.triton.tables import plan_table_of, tree_table_of
+
+# Decoding splits the keys until there are enough programs to fill a large GPU, within two bounds.
+_ENOUGH_PROGRAMS = 512
+_LEAST_KEYS_IN_SPLIT = 512
+_MOST_SPLITS = 64
+
+
+def forward(problem: Problem, result: Result) -> None:
+    """Fill in `result`, as `contract` describes."""
+    q = problem.q
+    plan = _plan(problem)
+    arguments = {
+        "operands": _operands(problem),
+        "plan_table": plan_table_of(plan, q.device),
+        "outputs": ForwardOutputs(
+            out=strided(result.out), row_max=result.row_max, row_sum=result.row_sum
+        ),
+    }
+    if q.shape[2] <= config_for("decode", problem).rows:
+        _decode(problem, mask_heads=plan.shape[1], **arguments)
+    else:
+        config = config_for("forward", problem)
+        _launch(forward_kernel, (_blocks(q, config.rows),), config, **arguments)
+
+
+def _decode(problem: Problem, mask_heads: int, **arguments: Any) -> None:
+    """Run the forward pass of a few queries, with heads folded and keys split."""
+    config = config_for("decode", problem)
+    batch, heads, q_len, _ = problem.q.shape
+    _, kv_heads, kv_len, _ = problem.k.shape
+    # Heads can be folded if they share their keys and their mask, and if their rows fit a block.
+    alike = heads // kv_heads if mask_heads == 1 else 1
+    folded_heads = max(n for n in range(1, config.rows // q_len + 1) if alike % n == 0)
+    row_blocks = batch * heads // folded_heads
+    splits = min(
+        math.ceil(_ENOUGH_PROGRAMS / row_blocks),
+        math.ceil(kv_len / _LEAST_KEYS_IN_SPLIT),
+        _MOST_SPLITS,
+    )
+    scratch_size = splits * row_blocks * split_scratch_size(config.rows, config.v_dim)
+    scratch = problem.q.new_empty(scratch_size if splits > 1 else 1, dtype=torch.float32)
+    arguments |= {"scratch": scratch, "folded_heads": folded_heads, "splits": splits}
+    _launch(decode_kernel, (row_blocks, splits), config, **arguments)
+    if splits > 1:
+        _launch(join_kernel, (row_blocks,), config, **arguments)
+
+
+def backward(
+    problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
+) -> None:
+    """Fill in `gradients`, as `contract` describes."""
+    q, k, d_bias = problem.q, problem.k, gradients.bias
+    batch, heads, _, _ = q.shape
+    kv_len = k.shape[2]
+    plan = _plan(problem)
+    arguments = {
+        "operands": _operands(problem),
+        "plan_table": plan_table_of(plan, q.device),
+        "inputs": BackwardInputs(
+            out=strided(result.out),
+            d_out=strided(d_result.out),
+            row_max=result.row_max,
+            inv_sum=d_result.inv_sum,
+            d_row_sum=d_result.row_sum,
+            delta=gradients.delta,
+        ),
+    }
+    queries_config = config_for("queries", problem)
+    grid = (_blocks(q, queries_config.rows),)
+    _launch(queries_kernel, grid, queries_config, d_q=strided(gradients.q), **arguments)
+
+    # The gradient of a bias that all rows share is a sum over rows, as those of the keys are.
+    d_key_bias = None
+    if d_bias is not None and d_bias.shape[2] == 1:
+        d_key_bias = d_bias.new_empty(batch, heads, 1, kv_len)
+    keys_config = config_for("keys", problem)
+    _launch(
+        keys_kernel,
+        (_blocks(k, keys_config.keys),),
+        keys_config,
+        tree_table=tree_table_of(plan, q.device),
+        d_k=strided(gradients.k),
+        d_v=strided(gradients.v),
+        d_key_bias=d_key_bias,
+        **arguments,
+    )
+
+    if d_bias is not None and d_key_bias is not None:
+        d_bias += d_key_bias.sum_to_size(d_bias.shape)
+    elif d_bias is not None:
+        _launch(
+            bias_kernel,
+            (_blocks(d_bias, queries_config.rows) * math.ceil(kv_len / queries_config.keys),),
+            queries_config,
+            d_bias=strided(d_bias),
+            sharing_sequences=batch // d_bias.shape[0],
+            sharing_heads=heads // d_bias.shape[1],
+            **arguments,
+        )
+
+
+def _is_on_device(problem: Problem) -> bool:
+    """Return whether the mask is a bool tensor beside `q`. The kernels then read it themselves."""
+    return isinstance(problem.mask, Tensor) and problem.mask.device == problem.q.device
+
+
+@functools.lru_cache(maxsize=8)
+def _full_plan(q_len: int, kv_len: int) -> BlockPlan:
+    visible = torch.ones((), dtype=torch.bool, device="cpu")
+    return block_plan_of(visible.expand(1, 1, q_len, kv_len))
+
+
+def _plan(problem: Problem) -> BlockPlan:
+    if _is_on_device(problem):
+        return _full_plan(problem.q.shape[2], problem.k.shape[2])
+    return block_plan_of(problem.mask)
+
+
+def _operands(problem: Problem) -> Operands:
+    heads, mask = problem.q.shape[1], problem.mask
+    on_device = isinstance(mask, Tensor) and _is_on_device(problem)
+    return Operands(
+        q=strided(problem.q),
+        k=strided(problem.k),
+        v=strided(problem.v),
+        bool_mask=strided(mask.view(torch.uint8)) if on_device else None,
+        bias=strided(problem.bias),
+        sinks=problem.sinks,
+        seed=problem.seed,
+        heads=heads,
+        group=heads // problem.k.shape[1],
+        scale=problem.scale,
+        softcap=problem.softcap or None,
+        dropout_threshold=dropout.threshold(problem.dropout),
+        dropout_rescale=dropout.rescale(problem.dropout),
+    )
+
+
+def _blocks(x: Tensor, size: int) -> int:
+    """Count the blocks of `size` positions in all the heads of `x`."""
+    batch, heads, length, _ = x.shape
+    return batch * heads * math.ceil(length / size)
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], config: KernelConfig, **arguments: Any) -> None:
+    with torch.cuda.device_of(arguments["plan_table"]):
+        kernel[grid](
+            **arguments,
+            CONFIG=config,
+            num_warps=config.warps,
+            num_stages=config.stages,
+            # Fused, `qk * scale - row_max` would not be 0 at the maximum, and could overflow.
+            enable_fp_fusion=False,
+        )
