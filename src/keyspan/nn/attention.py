@@ -14,6 +14,7 @@ from keyspan.mask.core import Mask
 from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, check_layout, copy_parameters
 from keyspan.nn.driver import LOST_ROUTE, Traits, drive, drive_cross, eager_with
+from keyspan.nn.linear import call_linear, step_linear
 from keyspan.nn.route import Route
 
 AnyMask: TypeAlias = Mask | Tensor | None
@@ -133,11 +134,12 @@ class MultiheadAttention(nn.Module):
         return run(self, self._body, traits, x, memory=memory, mask=mask, cache=cache)
 
     def _body(self, x: Tensor, memory: Tensor | None, route: Route, _: None = None) -> Tensor:
+        cached = route.store is not None
         if memory is None:
-            q, k, v = self._project_self(x)
+            q, k, v = self._project_self(x, cached)
         else:
-            q, k, v = self._project_cross(x, None if route.keys is None else memory)
-        if self.rotary is not None and route.positions is not None:
+            q, k, v = self._project_cross(x, None if route.keys is None else memory, cached)
+        if route.positions is not None and self.rotary is not None:
             rotated = self.rotary(q.transpose(1, 2), k.transpose(1, 2), route.positions)
             q, k = (part.transpose(1, 2).to(v.dtype) for part in rotated)
         weights: list[Tensor] | None = [] if self._recordings else None
@@ -145,17 +147,17 @@ class MultiheadAttention(nn.Module):
         if weights:
             for recording, name in self._recordings:
                 recording[name] = weights[0]
-        return self.out_proj(out.flatten(2))
+        return call_linear(self.out_proj, out.flatten(2), cached)
 
-    def _project_self(self, x: Tensor) -> Sequence[Any]:
+    def _project_self(self, x: Tensor, cached: bool) -> Sequence[Any]:
         """Return `q`, `k` and `v`, as `(batch, length, heads, dim)`."""
         weight = self.in_proj_weight
         if weight is None:
             raise ValueError(f"memory is None, but memory_dim is {self.memory_dim}. Pass memory.")
-        qkv = self._project("x", x, weight, self.in_proj_bias)
+        qkv = self._project("x", x, weight, self.in_proj_bias, cached)
         return qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 2)
 
-    def _project_cross(self, x: Tensor, memory: Tensor | None) -> Sequence[Any]:
+    def _project_cross(self, x: Tensor, memory: Tensor | None, cached: bool) -> Sequence[Any]:
         """The same, with `k` and `v` from `memory`. With no memory to project they are `None`."""
         joint, bias = self.in_proj_weight, self.in_proj_bias
         weights: Any
@@ -164,21 +166,24 @@ class MultiheadAttention(nn.Module):
         else:
             weights = self._split(joint)
         biases = (None, None, None) if bias is None else self._split(bias)
-        q = self._project("x", x, weights[0], biases[0])
+        q = self._project("x", x, weights[0], biases[0], cached)
         if memory is None:
             return q, None, None
-        k = self._project("memory", memory, weights[1], biases[1])
-        v = self._project("memory", memory, weights[2], biases[2])
+        k = self._project("memory", memory, weights[1], biases[1], cached)
+        v = self._project("memory", memory, weights[2], biases[2], cached)
         return q, k, v
 
-    def _project(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _project(
+        self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, cached: bool
+    ) -> Tensor:
         if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
             raise TypeError(
                 f"{name} is {x.dtype} but the weights are {weight.dtype}. "
                 "Cast one to the other, or use torch.autocast."
             )
         head_dim = self.dim // self.heads
-        return torch.unflatten(linear(x, weight, bias), 2, (weight.shape[0] // head_dim, head_dim))
+        out = step_linear(x, weight, bias) if cached else linear(x, weight, bias)
+        return torch.unflatten(out, 2, (out.shape[2] // head_dim, head_dim))
 
     def _split(self, joint: Tensor) -> Sequence[Tensor]:
         """Return the rows of a joint weight or bias that make `q`, `k` and `v`."""

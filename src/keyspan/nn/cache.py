@@ -10,6 +10,7 @@ import itertools
 import weakref
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +19,17 @@ from keyspan.mask.arguments import CPU, Ints, integer, integers
 from keyspan.mask.core import Mask
 from keyspan.nn.route import Route, Tokens
 
-_NUMBERS = itertools.count()
+_LEAST_SPARE = 16  # slots
+_NUMBERS = itertools.count()  # a cache knows each module by one of these
+
+_OTHER_MEMORY = (
+    "memory is not the one that filled the cache. Pass the same memory on every call, or start a "
+    "new KVCache. After cache.reorder(indices), pass memory[indices]."
+)
+_OTHER_LAYERS = (
+    "The layers that run in this call are not those that filled the cache, in the same order. "
+    "Run the same layers at every step, or start a new KVCache."
+)
 
 
 class Buffer(NamedTuple):
@@ -292,12 +303,6 @@ class Step:
         cache._entries = {**cache._entries, self._number: entry}
 
 
-_OTHER_MEMORY = (
-    "memory is not the one that filled the cache. Pass the same memory on every call, or start a "
-    "new KVCache. After cache.reorder(indices), pass memory[indices]."
-)
-
-
 def _is_same(held: Memory, memory: Tensor, version: int | None) -> bool:
     """Return whether `memory` holds what the cache was filled with. NaN equals NaN."""
     if held.source is not None and held.source[0]() is memory and held.source[1] == version:
@@ -305,9 +310,14 @@ def _is_same(held: Memory, memory: Tensor, version: int | None) -> bool:
     if held.contents.shape != memory.shape:
         return False
     contents = held.contents.to(memory)
-    if memory.is_meta or torch.equal(contents, memory):
+    if memory.is_meta or (memory.is_cpu and np.array_equal(_bits(contents), _bits(memory))):
         return True
     return torch.allclose(contents, memory, rtol=0, atol=0, equal_nan=True)
+
+
+def _bits(x: Tensor) -> np.ndarray:
+    """NumPy compares integers several times as fast as PyTorch compares anything."""
+    return x.detach().view(getattr(torch, f"int{8 * x.itemsize}")).numpy()
 
 
 class Writer:
@@ -315,7 +325,8 @@ class Writer:
 
     def __init__(self, cache: KVCache, old: Buffers, start: int, stop: int, grows: bool) -> None:
         # `old` is never changed: a checkpoint runs a layer again, which must find the same.
-        self._cache, self._old, self._new = cache, old, dict[tuple[int, int], Buffer]()
+        self._cache, self._old = cache, old
+        self._new: Buffers = {}
         self.start, self.stop, self._grows = start, stop, grows
 
     def write(
@@ -330,9 +341,8 @@ class Writer:
             x is not None and x.requires_grad for x in (q, k, v, *(old[:2] if old else ()))
         )
         if place in self._new:
-            self._check_recomputation(
-                in_graph and old is not None and not self._new[place].in_graph
-            )
+            lost_gradient = in_graph and old is not None and not self._new[place].in_graph
+            self._check_recomputation(lost_gradient)
 
         # A new buffer is written even with no keys, which gives their weights a zero gradient.
         writes = old is None or (k is not None and k.numel() > 0)
@@ -340,7 +350,8 @@ class Writer:
             keys, values, _ = old
             in_graph = in_graph or old.in_graph
         else:
-            spare = self.stop // 2 + 16 if self._grows and not in_graph else 0
+            # A buffer grows by half, so that steps seldom copy it. One in a graph is never reused.
+            spare = self.stop // 2 + _LEAST_SPARE if self._grows and not in_graph else 0
             heads = old.keys.shape[1] if old else k.shape[2]
             shape = route.queries.batch, heads, self.stop + spare, q.shape[3]
             keys, values = q.new_zeros(shape), q.new_zeros(shape)
@@ -387,9 +398,3 @@ class Writer:
             slots.copy_(new)
         else:
             slots[tokens.index // tokens.length, tokens.index % tokens.length] = new.squeeze(0)
-
-
-_OTHER_LAYERS = (
-    "The layers that run in this call are not those that filled the cache, in the same order. "
-    "Run the same layers at every step, or start a new KVCache."
-)

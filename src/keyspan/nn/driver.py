@@ -3,24 +3,22 @@
 The modules inside get the gathered tokens, and a `Route` as their mask.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from keyspan import torch_internals
 from keyspan.functional import checks
-from keyspan.mask import builders, spans
+from keyspan.mask import builders
 from keyspan.mask.arguments import Ints, by_sequence, integers
 from keyspan.mask.core import Mask, operand_of
-from keyspan.mask.encoding import decode, encode, untraced
-from keyspan.mask.packing import end_to_end, hides_future, real_slots
-from keyspan.mask.spans import Shape, Spans
-from keyspan.mask.spans.store import from_rows
+from keyspan.mask.packing import real_slots
+from keyspan.mask.spans import Shape
 from keyspan.nn.cache import KVCache, Step
+from keyspan.nn.causal import add_causal
 from keyspan.nn.route import Route, Tokens
 
 # A module's own work, from the gathered tokens, the gathered memory, and the route to each.
@@ -81,7 +79,7 @@ def drive(
 
     shape = batch, traits.heads, length, start + length
     given = _read_mask("mask", mask, shape)
-    mask = _add_causal(given, shape) if traits.causal and length > 1 else given
+    mask = add_causal(given, shape) if traits.causal and length > 1 else given
     tokens = Tokens(x, None if given is None else real_slots(mask))
     if step is not None:
         step.check_skipped(mask)
@@ -213,56 +211,3 @@ def _read_positions(positions: Ints | None, x: Tensor, start: int, rotary: bool)
             f"Pass one for each token of x, as {(batch, length)} or {(length,)}."
         )
     return numbers.to(x.device).expand(batch, length)
-
-
-# A decoder's causal mask
-
-
-def _add_causal(mask: Mask | None, shape: Shape) -> Mask:
-    causal = builders.causal(*shape[2:])
-    if mask is None:
-        return causal
-    return Mask(_decoder_mask(operand_of(mask), operand_of(causal), mask.shape), mask.shape)
-
-
-@untraced()
-def _decoder_mask(given: Tensor, causal: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return the intersection, unless `given` shows later keys on purpose.
-
-    Padding, documents and two-sided windows show later keys too, but they are symmetric: they say
-    which tokens belong together, and nothing about their order.
-    """
-    mask = decode(given)
-    if not mask.cached(_leaves_order_open, lambda: _leaves_order_open(mask)):
-        raise ValueError(
-            "mask shows some tokens a later one and is not symmetric, as with ks.prefix_lm, but "
-            "the causal mask that this module adds would hide those keys. Build it with "
-            "causal=False to use the mask as it is, or pass mask & ks.causal(...)."
-        )
-    return encode(spans.intersection(mask, decode(causal), shape))
-
-
-def _leaves_order_open(mask: Spans) -> bool:
-    """Return whether the new tokens see no later key, or those that are seen see each other."""
-    batch, heads, q_len, kv_len = mask.shape
-    if q_len < kv_len:
-        mask = spans.take_keys(mask, range(kv_len - q_len, kv_len))
-    if hides_future(mask):
-        return True
-    panels = from_rows((batch * heads, 1, q_len, q_len), mask, np.arange(mask.rows))
-    seen = spans.key_counts(panels)[:, 0] > 0
-    return _is_symmetric(spans.listed(end_to_end(panels, seen, seen)))
-
-
-def _is_symmetric(square: Spans) -> bool:
-    """Return whether one square of cells equals its transpose, at the cost of sorting its spans.
-
-    A span `start:end` of row `i` is a rectangle, with +1 at the corners `(i, start)` and
-    `(i + 1, end)` and -1 at the other two. The cells are running sums of the corners along both
-    axes, so they are symmetric just if the corners are: `plus - minus == plusᵀ - minusᵀ`, that is,
-    if `plus + minusᵀ` is its own transpose.
-    """
-    top, size = square.owners(), square.shape[3] + 1
-    rows = np.concatenate([top, top + 1, square.ends, square.starts])
-    columns = np.concatenate([square.starts, square.ends, top, top + 1])
-    return np.array_equal(np.sort(rows * size + columns), np.sort(columns * size + rows))

@@ -12,6 +12,7 @@ from keyspan.nn.cache import KVCache
 from keyspan.nn.conversion import Copies, check_kind, check_layout, copy_part, in_mode_of
 from keyspan.nn.driver import LOST_ROUTE, Traits, drive, eager_with
 from keyspan.nn.dropout import Dropout
+from keyspan.nn.linear import call_linear
 from keyspan.nn.route import Route
 
 TokenWise: TypeAlias = Callable[[Tensor], Tensor]
@@ -78,13 +79,14 @@ class Layer(nn.Module):
         return Traits(own.dim, own.heads, memory_dim, own.rotary is not None, self.causal)
 
     def _body(self, x: Tensor, memory: Tensor | None, route: Route, memory_route: Any) -> Tensor:
+        cached = route.store is not None
         x = self._residual(x, self.norm1, self.dropout1, self.self_attn, mask=route)
         if not self.cross_attention:
-            return self._residual(x, self.norm2, self.dropout2, self._feed_forward)
+            return self._residual(x, self.norm2, self.dropout2, self._feed_forward, cached)
         if memory is not None:
             attend = self.multihead_attn
             x = self._residual(x, self.norm2, self.dropout2, attend, memory, mask=memory_route)
-        return self._residual(x, self.norm3, self.dropout3, self._feed_forward)
+        return self._residual(x, self.norm3, self.dropout3, self._feed_forward, cached)
 
     def _residual(
         self, x: Tensor, norm: TokenWise, dropout: TokenWise, block: Any, *args: Any, **kwargs: Any
@@ -93,8 +95,9 @@ class Layer(nn.Module):
             return x + dropout(block(norm(x), *args, **kwargs))
         return norm(x + dropout(block(x, *args, **kwargs)))
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+    def _feed_forward(self, x: Tensor, cached: bool) -> Tensor:
+        hidden = self.activation(call_linear(self.linear1, x, cached))
+        return call_linear(self.linear2, self.dropout(hidden), cached)
 
 
 class EncoderLayer(Layer):
