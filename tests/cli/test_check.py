@@ -11,6 +11,7 @@ CONFIGS = {
     "gpt2": T.GPT2Config(**SMALL, bos_token_id=0, eos_token_id=0),
     "llama": T.LlamaConfig(**SMALL, intermediate_size=16),
     "bert": T.BertConfig(**SMALL, intermediate_size=16),
+    "roberta": T.RobertaConfig(**SMALL, intermediate_size=16),
     "distilbert": T.DistilBertConfig(**SMALL, hidden_dim=16),
     "t5": T.T5Config(vocab_size=64, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2),
     "fnet": T.FNetConfig(**SMALL, intermediate_size=16),
@@ -58,6 +59,11 @@ def test_the_stock_packing_leak_is_found_and_shown_gone(keyspan, tmp_path, name,
 def test_causality_is_checked_where_the_config_asks_for_it(tmp_path, name, settings, causal):
     model = models.load(str(save(tmp_path, name, **settings)))
     assert ("causality" in models.cases(model)) == causal
+
+
+def test_packed_positions_start_where_the_models_own_do(keyspan, tmp_path):
+    _, out, _ = keyspan("check", save(tmp_path, "roberta"))
+    assert table(out)["packing"][1] == "ok"
 
 
 def test_an_encoder_and_its_decoder_are_both_checked(keyspan, tmp_path):

@@ -72,7 +72,7 @@ def cases(model: Any) -> dict[str, LeakCase]:
     def hidden_states(x: Tensor, **inputs: Tensor) -> Tensor:
         return model(input_ids=x, **inputs)[0]
 
-    return _stack_cases(hidden_states, ids, is_causal=_is_causal(model))
+    return _stack_cases(hidden_states, ids, _first_position(model), is_causal=_is_causal(model))
 
 
 def _encoder_decoder_cases(model: Any, ids: Tensor) -> dict[str, LeakCase]:
@@ -92,7 +92,7 @@ def _encoder_decoder_cases(model: Any, ids: Tensor) -> dict[str, LeakCase]:
 
 
 def _stack_cases(
-    call: Callable[..., Tensor], ids: Tensor, *, is_causal: bool
+    call: Callable[..., Tensor], ids: Tensor, first_position: int = 0, *, is_causal: bool
 ) -> dict[str, LeakCase]:
     """Return the checks of one stack of layers, which `call(ids, **inputs)` runs."""
     base = causal(_LENGTH) if is_causal else full(_LENGTH)
@@ -104,10 +104,17 @@ def _stack_cases(
     keep = (torch.arange(_LENGTH) < torch.tensor(_REAL_LENGTHS)[:, None]).long()
     for name, flags in ("right padding", keep), ("left padding", keep.flip(1)):
         found[name] = case(padding(flags, rows=True), attention_mask=flags)
-    positions = torch.cat([torch.arange(length) for length in _DOCUMENT_LENGTHS])
+    positions = first_position + torch.cat([torch.arange(length) for length in _DOCUMENT_LENGTHS])
     packed = documents(ids_from_lengths(_DOCUMENT_LENGTHS))
     found["packing"] = case(packed, position_ids=positions.repeat(len(ids), 1))
     return found
+
+
+def _first_position(model: Any) -> int:
+    """Return a sequence's first position. RoBERTa and its kin start just past their pad id."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    pad = getattr(table, "padding_idx", None)
+    return 0 if pad is None else pad + 1
 
 
 def _is_causal(model: Any) -> bool:
