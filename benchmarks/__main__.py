@@ -16,6 +16,7 @@ NAMES = [
     "decode",
     "new_mask",
     "interfaces",
+    "vit",
     "resources",
     "layers",
     "hf",

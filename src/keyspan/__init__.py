@@ -7,6 +7,7 @@ from keyspan import convert, nn
 from keyspan.backends import process as process
 from keyspan.functional.attention import attention, attention_weights, merge_attention
 from keyspan.functional.choice import backend
+from keyspan.functional.replace import replace_sdpa
 from keyspan.functional.sdpa import scaled_dot_product_attention
 from keyspan.functional.softmax import masked_fill, masked_softmax
 from keyspan.leaks import assert_no_leaks, check_leaks
@@ -54,6 +55,7 @@ __all__ = [
     "pack",
     "padding",
     "prefix_lm",
+    "replace_sdpa",
     "scaled_dot_product_attention",
     "shared_prefix",
     "tree",

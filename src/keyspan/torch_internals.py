@@ -5,7 +5,6 @@ name raises an error that says which one is gone.
 """
 
 import contextlib
-import functools
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -46,6 +45,7 @@ _PROXY_MODE = _find("torch._C:_TorchDispatchModeKey.PROXY")
 _is_jit_tracing = _find("torch._C:_is_tracing")
 _is_profiling = _find("torch._C._autograd:_profiler_enabled")
 _current_graph_task_id = _find("torch._C:_current_graph_task_id")
+_is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
 _DispatchKey = _find("torch._C:DispatchKey")
 _SetExcludedKey = _find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
@@ -137,16 +137,16 @@ def autograd_inside_operator() -> Iterator[None]:
         yield
 
 
-@functools.cache
-def wrap_checkpoint_recomputations(wrap: Callable[[Any], Any]) -> None:
-    """From now on, have `torch.utils.checkpoint` call `wrap(function)` in place of its function.
+@contextlib.contextmanager
+def wrapping_checkpoints(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Have each checkpoint that starts in the block, in any thread, keep `wrap(function)`.
 
-    `wrap` runs during the forward pass, in its thread. PyTorch carries only its own settings over
-    to a recomputation, and has no hook for others, so this replaces a method of each kind.
+    `wrap` runs during the forward pass, in its thread. PyTorch has no hook for this, so a method of
+    each kind of checkpoint is replaced.
     """
     reentrant = _find("torch.utils.checkpoint:CheckpointFunction")
     frame = _find("torch.utils.checkpoint:_CheckpointFrame")
-    forward, initialize = reentrant.forward, frame.__init__
+    forward, initialize = vars(reentrant)["forward"], frame.__init__
 
     def wrapping_forward(ctx: Any, function: Any, *args: Any) -> Any:
         return forward(ctx, wrap(function), *args)
@@ -154,8 +154,16 @@ def wrap_checkpoint_recomputations(wrap: Callable[[Any], Any]) -> None:
     def wrapping_initialize(self: Any, function: Any, *args: Any, **kwargs: Any) -> None:
         initialize(self, wrap(function), *args, **kwargs)
 
-    reentrant.forward = staticmethod(wrapping_forward)
-    frame.__init__ = wrapping_initialize
+    reentrant.forward, frame.__init__ = staticmethod(wrapping_forward), wrapping_initialize
+    try:
+        yield
+    finally:
+        reentrant.forward, frame.__init__ = forward, initialize
+
+
+def is_in_function_forward() -> bool:
+    """Return whether this thread is in the `forward` of a custom `autograd.Function`."""
+    return not _is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def is_forward_ad_active() -> bool:

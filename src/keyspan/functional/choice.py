@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from keyspan import torch_internals
 from keyspan.backends import devices
+from keyspan.functional.recompute import carried_into_checkpoints
 
 BACKENDS = ("cpu", "sdpa", "triton", "portable", "reference")
 TRITON_MAX_DIM = 256
@@ -42,8 +43,6 @@ def backend(name: str | None) -> contextlib.AbstractContextManager[None]:
     ...     out = ks.attention(q, q, q, ks.causal(2))
     """
     _check_name(name)
-    if not torch.compiler.is_dynamo_compiling():
-        torch_internals.wrap_checkpoint_recomputations(_on_current_backend)
     return _set(name)
 
 
@@ -54,7 +53,8 @@ def _set(name: str | None) -> Iterator[None]:
     if not torch.compiler.is_dynamo_compiling():
         _setting.backward_pass = torch_internals.backward_pass_id()
     try:
-        yield
+        with carried_into_checkpoints(functools.partial(_set, name)):
+            yield
     finally:
         _setting.name, _setting.backward_pass = old_name, old_backward_pass
 
@@ -66,11 +66,6 @@ def current_backend() -> str | None:
         return name
     # A block around `loss.backward()` says nothing of how the forward pass ran.
     return name if _setting.backward_pass == torch_internals.backward_pass_id() else None
-
-
-def _on_current_backend(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function`, bound to the present setting for any later call from any thread."""
-    return _set(current_backend())(function)
 
 
 @functools.cache
