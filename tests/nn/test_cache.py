@@ -234,6 +234,16 @@ def test_a_module_that_is_used_twice_by_hand_is_refused(order, length):
     assert cache.length == length
 
 
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("stacks", [False, True])
+def test_clones_that_are_chained_by_hand_decode_in_equal_chunks(stacks, size):
+    first, x, cache = decoder() if stacks else decoder().layers[0], tokens(KEEP), KVCache()
+    first(x, cache=KVCache())
+    second = copy.deepcopy(first)
+    outs = [second(first(chunk, cache=cache), cache=cache) for chunk in x.split(size, 1)]
+    close(torch.cat(outs, 1), second(first(x)))
+
+
 def test_outputs_may_be_fed_back_as_the_next_tokens():
     model, cache, inputs = decoder(), KVCache(), [torch.randn(2, 1, DIM)]
     inputs.append(model(inputs[0], cache=cache).clone())

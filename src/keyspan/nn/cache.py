@@ -219,7 +219,7 @@ class Step:
         """Refuse a call that is not the next one of a step."""
         cache, new = self._cache, x.shape[1]
         follows = cache._last_output is not None and cache._last_output() is x
-        if follows and self.start == new > 0:
+        if follows and self.start == new > 0 and self._opens_steps():
             raise ValueError(
                 "x is the output for the very tokens that this module has in the cache, so the "
                 "module seems to be used twice in a step. List it twice in a ks.nn.Decoder, or "
@@ -246,6 +246,11 @@ class Step:
                     f"cache holds {entry.length} tokens, but none of this module. "
                     "Give each model a KVCache of its own, from its first token on."
                 )
+
+    def _opens_steps(self) -> bool:
+        """Return whether no other module's self-attention comes before this one's in a step."""
+        entries = self._cache._entries.items()
+        return self._number == next(number for number, entry in entries if entry.length is not None)
 
     def check_skipped(self, mask: Mask | None) -> None:
         """Refuse a self-attention mask that shows a token which an earlier call left out."""
