@@ -32,6 +32,9 @@ BUILDERS = {
     "tree": "ks.tree([[-1, 0, 0, 1, 1, 2, 2, 3]], 12)",
     "neighborhood": "ks.neighborhood(5, 5, size=3)",
     "block_diffusion": "ks.block_diffusion(2, 6)",
+    "varlen": "ks.varlen([0, 3, 5, 12], [0, 4, 8, 15], causal=True)",
+    "selected": "ks.selected([[0, -1], [0, 2], [3, 1], [1, 4], [5, 0], [2, 5]], 12, block=2)",
+    "paged": "ks.paged([[3, 0, 2]], [8], 8, 12, page_size=3)",
 }
 COMBINED = {
     "packed": (

@@ -21,10 +21,13 @@ from keyspan.mask.builders import (
     global_tokens,
     neighborhood,
     padding,
+    paged,
     prefix_lm,
+    selected,
     shared_prefix,
     tree,
     valid_lengths,
+    varlen,
     window,
 )
 from keyspan.mask.core import Mask
@@ -54,12 +57,15 @@ __all__ = [
     "nn",
     "pack",
     "padding",
+    "paged",
     "prefix_lm",
     "replace_sdpa",
     "scaled_dot_product_attention",
+    "selected",
     "shared_prefix",
     "tree",
     "valid_lengths",
+    "varlen",
     "window",
 ]
 

@@ -6,7 +6,7 @@ name raises an error that says which one is gone.
 
 import contextlib
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -247,6 +247,25 @@ def dynamic_size(least: int = 0) -> int:
     """
     shape_env = torch.library.get_ctx()._shape_env
     return least if shape_env is None else _allocate_size(shape_env, least)
+
+
+def size_from_value(value: Tensor, most: int) -> int:
+    """Return a scalar tensor's value, which lies in `0..most`, as a size that can be compiled."""
+    size = value.item()
+    torch._check(size >= 0)
+    torch._check(size <= most)
+    return size  # type: ignore[return-value]
+
+
+def assume_equal(sizes: Sequence[int], others: Sequence[int]) -> None:
+    """Let the compiler take a `size_from_value` for its counterpart, and check that at run time."""
+    if not is_compiling():
+        return
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    for size, other in zip(sizes, others, strict=True):
+        if guard_or_true(size == other):
+            torch._check(size == other)
 
 
 def register_pytree_node(*args: Any, **kwargs: Any) -> None:

@@ -124,6 +124,7 @@ def read_mask(
     if mask is None:
         return None
     if isinstance(mask, Mask):
+        torch_internals.assume_equal(mask.shape[2:], shape[2:])
         if not fits(mask.shape, shape):
             raise ValueError(
                 f"{name} is {mask.shape} but the scores are {tuple(shape)}, as (batch, heads, "

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from keyspan import torch_internals
 from keyspan.mask.encoding import untraced
-from keyspan.mask.limits import check_shape, check_storage
+from keyspan.mask.limits import MAX_LENGTH, check_shape, check_storage
 from keyspan.mask.spans import Array, Shape
 
 Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
@@ -152,6 +152,17 @@ def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HI
             if not low <= extreme <= high:
                 raise ValueError(f"{name} holds {extreme}. Pass values in the range {low}..{high}.")
     return array.astype(np.int64, copy=False)
+
+
+def running_totals_array(name: str, values: Tensor) -> Array:
+    """Return FlashAttention's `cu_seqlens`, which start at 0 and never fall along the last axis."""
+    totals = integer_array(name, values, 0, MAX_LENGTH)
+    if not totals.shape[-1] or totals[..., 0].any() or (np.diff(totals) < 0).any():
+        raise ValueError(
+            f"{name} is {totals}: it must start at 0 and never fall. "
+            "For the lengths themselves use ks.convert.ids_from_lengths."
+        )
+    return totals
 
 
 def flag_array(name: str, values: Tensor) -> Array:

@@ -3,6 +3,7 @@
 Ids count from 0 in each sequence. They have as many axes as the input, and its device.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad as pad_with
@@ -16,6 +17,7 @@ from keyspan.mask.arguments import (
     integer,
     integers,
     one_id,
+    running_totals_array,
 )
 from keyspan.mask.limits import MAX_LENGTH, check_shape
 
@@ -57,14 +59,10 @@ def ids_from_cu_seqlens(cu_seqlens: Ints, total: int | None = None) -> Tensor:
     >>> ids_from_cu_seqlens([0, 2, 5])
     tensor([0, 0, 1, 1, 1])
     """
-    bounds = integers("cu_seqlens", cu_seqlens, 0, MAX_LENGTH)
-    rows = by_sequence("cu_seqlens", bounds)
-    if not rows.shape[1] or rows[:, 0].any() or (rows.diff() < 0).any():
-        raise ValueError(
-            f"cu_seqlens is {bounds.numpy()}: it must start at 0 and never fall. "
-            "For the lengths themselves use ids_from_lengths."
-        )
-    return ids_from_lengths(bounds.diff(), total).to(device_of(cu_seqlens))
+    bounds = as_tensor("cu_seqlens", cu_seqlens)
+    by_sequence("cu_seqlens", bounds)  # refuses any other number of axes
+    lengths = np.diff(running_totals_array("cu_seqlens", bounds))
+    return ids_from_lengths(lengths, total).to(bounds.device)
 
 
 def ids_from_positions(position_ids: Ints) -> Tensor:

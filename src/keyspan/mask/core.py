@@ -322,6 +322,7 @@ def _broadcast(a: Mask, b: Mask, operation: str) -> tuple[Shape, torch.device]:
     batch, heads, q_len, kv_len = a.shape
     other = _require_mask(b, operation).shape
     shape = (other[0] if batch == 1 else batch, other[1] if heads == 1 else heads, q_len, kv_len)
+    torch_internals.assume_equal(other[2:], shape[2:])
     if not fits(other, shape):
         raise ValueError(
             f"Masks of shapes {a.shape} and {other} do not fit in {operation}. "

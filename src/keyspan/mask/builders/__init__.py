@@ -18,6 +18,7 @@ from keyspan.mask.builders.catalogue import (
     shared_prefix,
     tree,
 )
+from keyspan.mask.builders.indices import paged, selected, varlen
 
 __all__ = [
     "block_diffusion",
@@ -29,9 +30,12 @@ __all__ = [
     "global_tokens",
     "neighborhood",
     "padding",
+    "paged",
     "prefix_lm",
+    "selected",
     "shared_prefix",
     "tree",
     "valid_lengths",
+    "varlen",
     "window",
 ]
