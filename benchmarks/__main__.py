@@ -21,7 +21,7 @@ NAMES = [
     "layers",
     "hf",
     "distributed",
-    "portable",
+    "backends",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

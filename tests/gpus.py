@@ -19,14 +19,17 @@ def pretend(platform, flash=True):
     `flash=False` is an NVIDIA GPU without FlashAttention: one before Ampere, or under Windows.
     """
 
+    def this_platform(device):  # not a Mock, which torch.compile could not follow
+        return platform
+
     def can_use_flash(call):
         q, v = call.query, call.value
         return flash and q.dtype in HALVES and q.shape[3] == v.shape[3] <= 256
 
     with (
-        mock.patch.object(devices, "platform", lambda device: platform),
+        mock.patch.object(devices, "platform", this_platform),
         mock.patch.object(torch.backends.cuda, "can_use_flash_attention", can_use_flash),
-        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=False),
     ):
         yield
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from keyspan.backends import dropout
+from keyspan.backends import devices, dropout
 from keyspan.backends.contract import Problem
 from keyspan.backends.products import Dots, Mix
 from keyspan.backends.upload import dense
@@ -13,7 +13,7 @@ from keyspan.backends.upload import dense
 
 def attention(problem: Problem) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp, in float64. MPS has none, and gets float32."""
-    dtype = torch.float32 if problem.q.is_mps else torch.float64
+    dtype = torch.float32 if devices.platform(problem.q.device) == "mps" else torch.float64
     logits, visible = scores(problem, dtype)
     weights, lse = softmax(logits, visible, problem.sinks)
     if problem.seed is not None:

@@ -6,7 +6,8 @@ from importlib import metadata
 
 import torch
 
-from keyspan.functional.choice import choose_backend
+from keyspan.backends import devices
+from keyspan.functional.choice import CHECKED_TRITON, choose_backend
 from keyspan.mask.pictures.grid import printable
 
 SUMMARY = "Print versions, the back end in use, vector width, threads and the cache's place."
@@ -27,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     facts = {name: _version(name) for name in _PACKAGES} | {
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "processor": config.CPU_NAME or ll.get_host_cpu_name(),
-        "back end": _backends(),
+        **_backends(),
         "vector width": f"{32 * LANES} bits, {LANES} float32s",
         "threads": str(torch.get_num_threads()),
         "kernel cache": _cache(),
@@ -44,12 +45,25 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _backends() -> str:
-    """Name the default back end for float32 on each kind of device that is present."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    devices = ["cpu", accelerator.type] if accelerator else ["cpu"]
-    samples = [torch.empty(1, 1, 1, 64, dtype=torch.float32, device=device) for device in devices]
-    return ", ".join(f'"{choose_backend(None, x, x)}" for {x.device.type} tensors' for x in samples)
+def _backends() -> dict[str, str]:
+    """Say what calls get by default on the CPU, and on each GPU."""
+    on_cpu = torch.empty(1, 1, 1, 64, dtype=torch.float32, device="cpu")
+    facts = {"back end": f'"{choose_backend(None, on_cpu, on_cpu)}" for cpu tensors'}
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        for number in range(torch.accelerator.device_count()):
+            device = torch.device(accelerator.type, number)
+            facts[str(device)] = _on_gpu(on_cpu.to(device, torch.float16))
+    return facts
+
+
+def _on_gpu(x: torch.Tensor) -> str:
+    varlen = "with" if devices.has_flash(x, x, x) else "without"
+    rest = choose_backend(None, x, x, "softcap")
+    rest = '"triton", once it has checked itself,' if rest == CHECKED_TRITON else f'"{rest}"'
+    return (
+        f'"{choose_backend(None, x, x)}", {varlen} varlen_attn; '
+        f"{rest} for softcap, sinks, score_mod and return_lse"
+    )
 
 
 def _cache() -> str:

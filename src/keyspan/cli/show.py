@@ -11,22 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from keyspan.cli.terminal import UserError, picture
+from keyspan.cli.terminal import UserError, picture, whole_number
 from keyspan.mask import builders
 from keyspan.mask.core import Mask
 from keyspan.mask.limits import check_shape
 
 SUMMARY = "Draw a mask, in the terminal or to a PNG or SVG file."
-
-
-def _number(text: str, least: int = 1) -> int:
-    try:
-        number = int(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
-    if not least <= number < 2**31:
-        raise argparse.ArgumentTypeError(f"{number} is not in the range {least}..{2**31 - 1}")
-    return number
 
 
 def _numbers(text: str) -> list[int]:
@@ -42,7 +32,7 @@ def _numbers(text: str) -> list[int]:
     items = re.findall(r"[^,\s\[\]()]+", text)
     if not items:
         raise argparse.ArgumentTypeError("A list is empty. Write its numbers as 4,2,3.")
-    return [_number(item, least=0) for item in items]
+    return [whole_number(item, least=0) for item in items]
 
 
 def _thousands(text: str) -> str | None:
@@ -75,7 +65,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "  keyspan show --lengths 4,2,3 --size 5 --causal\n"
         "  keyspan show --documents 300,500,200 --causal --output packed.png"
     )
-    one = functools.partial(parser.add_argument, type=_number, metavar="N")
+    one = functools.partial(parser.add_argument, type=whole_number, metavar="N")
     many = functools.partial(parser.add_argument, action=_ExtendNumbers, metavar="N", nargs="+")
     flag = functools.partial(parser.add_argument, action="store_true")
     one("--size", help="the number of keys (default: as many as the lengths or documents need)")

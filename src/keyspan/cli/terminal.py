@@ -1,5 +1,6 @@
 """What the commands share: users' mistakes, masks side by side, and the notice of compiling."""
 
+import argparse
 import contextlib
 import shutil
 import sys
@@ -15,6 +16,17 @@ _GAP = "    "
 
 class UserError(Exception):
     """A mistake that one line explains. It gets no traceback."""
+
+
+def whole_number(text: str, least: int = 1) -> int:
+    """Read the value of an option."""
+    try:
+        number = int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+    if not least <= number < 2**31:
+        raise argparse.ArgumentTypeError(f"{number} is not in the range {least}..{2**31 - 1}")
+    return number
 
 
 def first_line(error: object) -> str:

@@ -91,9 +91,11 @@ def masked(problem: Problem, visible: Tensor | None) -> Tensor:
     if visible is None:
         return full(problem)
 
-    # Kernels differ on a row that sees nothing. It is left to see all, and zeroed afterwards.
+    # A CPU's kernels give zeros for a row that sees nothing. Others may give NaN, so there the
+    # row is left to see all keys, and is zeroed afterwards.
     empty_rows = ~_any(visible, 3)
-    hidden_score = torch.where(empty_rows, 0, -math.inf).to(q.dtype)
+    in_empty_row = -math.inf if devices.platform(q.device) == "cpu" else 0
+    hidden_score = torch.where(empty_rows, in_empty_row, -math.inf).to(q.dtype)
     addend = torch.where(visible, 0 if bias is None else bias, hidden_score[..., None])
 
     nan_rows = flat_rows = None
@@ -130,7 +132,7 @@ def _sdpa(
         addend = _copy(addend.expand(-1, -1, -1, kv_len))
     if heads != kv_heads and not _takes_groups(q, k, v, addend):
         rows_alike = not is_causal and (addend is None or addend.shape[1:3] == (1, 1))
-        if rows_alike:  # the group's heads can pass for more rows of one head
+        if rows_alike and q_len < kv_len:  # the group's heads can pass for more rows of one head
             q = q.reshape(batch, kv_heads, -1, q.shape[3])
         else:
             k = k.repeat_interleave(heads // kv_heads, 1)

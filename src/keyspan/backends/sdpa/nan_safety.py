@@ -13,6 +13,7 @@ numbers, and NaN is put back where it would rightly have gone:
 A CPU can look at its numbers without waiting, and skips the steps that would change nothing.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,13 +55,11 @@ def attend(
         flat_rows: Rows whose query is to count as zeros.
     """
     empty_rows = visibility.empty_rows
-    if empty_rows is not None and _can_look(q) and not empty_rows.any():
-        empty_rows = None
     zeroed_rows = zeroed_keys = None
     if nan_rows is not None or not _known_harmless(q, k, v):
-        bad_keys = _not_finite(k) | _not_finite(v)
-        group = q.shape[1] // k.shape[1]
-        sees_bad_key = _reaches(bad_keys.repeat_interleave(group, 1), visibility.keys_of_rows)
+        bad_keys = _not_finite(k, v)
+        by_query_head = bad_keys[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1)
+        sees_bad_key = _reaches(by_query_head.flatten(1, 2), visibility.keys_of_rows)
         nan_rows = _either(_not_finite(q) | sees_bad_key, nan_rows)
         zeroed_rows = _either(_either(nan_rows, empty_rows), flat_rows)
         zeroed_keys = bad_keys
@@ -68,21 +67,20 @@ def attend(
             zeroed_keys = bad_keys | ~_in_any_head(~visibility.unseen_keys, k.shape[1])
 
     trained = addend is not None and addend.requires_grad
-    inputs = q, k, v, addend if trained else None
     if not (torch.is_grad_enabled() and (trained or any(x.requires_grad for x in (q, k, v)))):
         out = kernel(*_zeroed(q, k, v, zeroed_rows, zeroed_keys), addend)
         return _restored(out, nan_rows, empty_rows)
-    q, k, v, tracked_addend, channel = _Enter.apply(
-        *inputs, zeroed_rows, zeroed_keys, visibility.rows_of_keys
+    channel, q, k, v, *tracked = _Enter.apply(
+        q, k, v, addend if trained else None, zeroed_rows, zeroed_keys, visibility.rows_of_keys
     )
-    out = kernel(q, k, v, tracked_addend if trained else addend)
+    out = kernel(q, k, v, tracked[0] if trained else addend)
     return _Leave.apply(out, channel, nan_rows, empty_rows)
 
 
 class _Enter(torch.autograd.Function):
     """Zeroes the kernel's inputs, and later writes NaN into their gradients.
 
-    Its last output, `channel`, has one number a row and no meaning. `_Leave` gives it the gradient
+    Its first output, `channel`, has one number a row and no meaning. `_Leave` gives it the gradient
     1 in the rows whose gradients are to be NaN, which is how they get here.
     """
 
@@ -97,10 +95,10 @@ class _Enter(torch.autograd.Function):
         zeroed_rows: Tensor | None,
         zeroed_keys: Tensor | None,
         rows_of_keys: Tensor,
-    ) -> tuple[Tensor | None, ...]:
+    ) -> tuple[Tensor, ...]:
         inputs = *_zeroed(q, k, v, zeroed_rows, zeroed_keys), addend
-        views = [None if x is None else x.view_as(x) for x in inputs]
-        return *views, q.new_zeros(q.shape[:3])
+        channel = q.new_empty(q.shape[:3])
+        return channel, *[x.view_as(x) for x in inputs if x is not None]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -109,7 +107,12 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(
-        ctx: Any, d_q: Tensor, d_k: Tensor, d_v: Tensor, d_addend: Tensor | None, d_channel: Tensor
+        ctx: Any,
+        d_channel: Tensor,
+        d_q: Tensor,
+        d_k: Tensor,
+        d_v: Tensor,
+        d_addend: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         (rows_of_keys,) = ctx.saved_tensors
         if not _can_look(d_channel) or d_channel.any():
@@ -143,7 +146,7 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         nan_rows, empty_rows = ctx.saved_tensors
-        if nan_rows is None and empty_rows is None and _known_harmless(d_out):
+        if nan_rows is None and _known_harmless(d_out):
             return d_out, None, None, None
         nan_rows = _either(_not_finite(d_out), nan_rows)
         d_out = _fill(d_out, _either(nan_rows, empty_rows), 0)
@@ -162,10 +165,12 @@ def _zeroed(
 
 def _restored(out: Tensor, nan_rows: Tensor | None, empty_rows: Tensor | None) -> Tensor:
     """Write zeros into the rows that see nothing, and NaN into the others of `nan_rows`."""
+    if nan_rows is None:  # all is harmless, and a CPU's kernel has written the zeros
+        return out
     if empty_rows is None:
-        return out if nan_rows is None else _fill(out, nan_rows, math.nan)
+        return _fill(out, nan_rows, math.nan)
     values = torch.where(empty_rows, 0, math.nan).to(out.dtype)
-    return _fill(out, _either(empty_rows, nan_rows), values[..., None])
+    return _fill(out, empty_rows | nan_rows, values[..., None])
 
 
 def _fill(x: Tensor, flags: Tensor, value: Tensor | float) -> Tensor:
@@ -203,9 +208,10 @@ def _either(flags: Tensor, others: Tensor | None) -> Tensor:
     return flags if others is None else flags | others
 
 
-def _not_finite(x: Tensor) -> Tensor:
-    """Flag the rows of `x` that hold NaN or Inf, reading them once."""
-    largest = torch.linalg.vector_norm(x.detach(), math.inf, dim=-1)
+def _not_finite(*tensors: Tensor) -> Tensor:
+    """Flag the rows that hold NaN or Inf in any of `tensors`, reading each once."""
+    norms = [torch.linalg.vector_norm(x.detach(), math.inf, dim=-1) for x in tensors]
+    largest = functools.reduce(torch.maximum, norms)
     return ~(largest < math.inf)
 
 
@@ -219,9 +225,4 @@ def _known_harmless(*tensors: Tensor) -> bool:
     if not _can_look(tensors[0]):
         return False
     limit = torch.finfo(sum_dtype(tensors[0].dtype)).max ** (1 / 3)
-    for x in tensors:
-        in_memory_order = x.detach().transpose(1, 2) if x.stride(1) < x.stride(2) else x.detach()
-        low, high = torch.aminmax(in_memory_order)
-        if not (-limit < low.item() and high.item() < limit):
-            return False
-    return True
+    return all(torch.linalg.vector_norm(x.detach()).item() < limit for x in tensors)

@@ -31,7 +31,7 @@ from keyspan.mask.spans.store import from_rows
 # For each sequence, so that the number of calls does not grow with the batch. The figures for a
 # CPU are measured. Those for other devices are estimates, which leave blocks of some 2,000 rows.
 CPU_COSTS = Costs(call=2**12, key=48, most=math.inf, by_sequence=False)
-DEVICE_COSTS = Costs(call=2**20, key=128, most=math.inf, by_sequence=False)
+DEVICE_COSTS = Costs(call=2**21, key=128, most=math.inf, by_sequence=False)
 
 _MOST_KEY_COPIES = 32  # each branch of a prefix tree gathers the keys of its ancestors
 
@@ -51,7 +51,14 @@ def attention(problem: Problem) -> Tensor:
             out = _attend(fitted, _MOST_KEY_COPIES)
     if out.shape[3] != problem.v.shape[3]:
         out = out[..., : problem.v.shape[3]]
+    if _heads_inside(problem.q) and not _heads_inside(out):
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)
     return out.to(problem.q.dtype)
+
+
+def _heads_inside(x: Tensor) -> bool:
+    """Whether `x` is laid out as a transposed `(batch, length, heads, dim)`."""
+    return 0 < x.stride(1) < x.stride(2)
 
 
 def _read_mask(problem: Problem) -> Any:
@@ -208,7 +215,9 @@ def _split_rows(x: Any, sizes: list[int]) -> list[Any]:
     """Return every second part of the rows of `x`, or `x` for each if it has no rows to cut."""
     if x is None or x.shape[2] == 1 or sizes == [0, x.shape[2], 0]:
         return [x] * (len(sizes) // 2)
-    return list(x.split(sizes, 2)[1::2])
+    # The gradient comes back contiguous in the order of axes that is split.
+    parts = x.transpose(1, 2).split(sizes, 1)
+    return [part.transpose(1, 2) for part in parts[1::2]]
 
 
 def _join_rows(outs: list[Tensor], gaps: list[int]) -> Tensor:
