@@ -5,7 +5,7 @@ from matplotlib import pyplot
 import keyspan as ks
 from keyspan.leaks import check_leaks
 from keyspan.mask.pictures.grid import HIDDEN, LEAK, VISIBLE
-from tests.pictures.pixels import colour_at
+from tests.mask.pictures.pixels import colour_at
 
 X = torch.ones(2, 4, 3)
 

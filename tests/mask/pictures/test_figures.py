@@ -9,7 +9,7 @@ from matplotlib import pyplot
 
 import keyspan as ks
 from keyspan.mask.pictures.grid import HIDDEN, VISIBLE
-from tests.pictures.pixels import colour_at
+from tests.mask.pictures.pixels import colour_at
 
 
 def texts(labels):

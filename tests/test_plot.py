@@ -7,7 +7,8 @@ from matplotlib import pyplot
 import keyspan as ks
 from keyspan.mask.pictures.grid import HIDDEN, LEAK
 from keyspan.plot import attention_weights
-from tests.pictures.pixels import colour_at
+from tests.mask.pictures.conftest import _close_figures  # noqa: F401
+from tests.mask.pictures.pixels import colour_at
 
 ZERO, TOP, NAN = (68, 1, 84), (253, 231, 36), (255, 0, 255)
 WEIGHTS = torch.tensor([[1, 0, 0], [0, 1, 1e-9], [math.nan, 1e-9, 1]])
