@@ -84,7 +84,7 @@ def test_calls_from_several_threads():
 
 GUARDED = """
 import ctypes, mmap, random, torch, keyspan as ks
-from keyspan.ops import attention, softmax
+from keyspan.functional import attention_op as op, softmax
 from tests.support import random_call, random_mask, results, same_bits
 
 protect = ctypes.CDLL(None).mprotect
@@ -109,12 +109,14 @@ def guarded(x, at_end=True):
 def test_all_of_each_result_and_nothing_out_of_bounds_is_touched():
     code = """
 torch.use_deterministic_algorithms(True)  # this fills new tensors with NaN
-result, gradients, empty = attention._empty_result, attention._empty_gradients, torch.empty
+result, gradients, empty = op._empty_result, op._empty_gradients, torch.empty
 for seed in range(160):
     fence = lambda x: guarded(x, seed % 4 != 0)
-    attention._empty_result = lambda *x: attention.Result(*map(fence, result(*x)))
-    attention._empty_gradients = lambda *x: tuple(map(fence, gradients(*x)))
-    softmax._empty = lambda x: fence(x.new_empty(x.shape))
+    op._empty_result = lambda *x: op.Result(*map(fence, result(*x)))
+    op._empty_gradients = lambda *x: op.Gradients(
+        *(g if g is None else fence(g) for g in gradients(*x))
+    )
+    softmax._empty_like = lambda x: fence(x.new_empty(x.shape))
     torch.empty = lambda *x, **named: fence(empty(*x, **named))  # scratch
     dtype = [torch.float32, torch.bfloat16, torch.float16][seed % 3]
     tensors, options = random_call(seed, dtype, (1, 5, 13, 64, 75, 131), (1, 7, 16, 33, 64, 100))

@@ -1,9 +1,11 @@
 """Which weights dropout keeps: a hash of (seed, batch, head, row, key) that every back end shares.
 
-All arithmetic is on unsigned 32-bit numbers:
+The backward pass therefore stores no mask. All arithmetic is on unsigned 32-bit numbers:
 
-    row_hash = mix(mix(mix(low(seed) ^ (batch * heads + head)) ^ high(seed)) ^ row)
-    kept = mix(row_hash ^ mix(key + 1)) >> 1 >= threshold(rate)
+    head_hash = scramble(scramble(low(seed) ^ (batch * heads + head)) ^ high(seed))
+    row_hash = scramble(head_hash ^ row)
+    draw = scramble(row_hash ^ scramble(key + 1)) >> 1
+    kept = draw >= threshold(rate)
 """
 
 from typing import Any
@@ -15,17 +17,20 @@ from torch import Tensor
 ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97))
 LAST_SHIFT = 15
 LOW_BITS = 0xFFFFFFFF
+_DRAWS = 2**31
 
 
-def mix(x: Any) -> Any:
-    """Scramble numbers below 2**32, held in 64-bit integers."""
+def scramble(x: Any) -> Any:
+    """Hash numbers below 2**32, held in 64-bit integers."""
     for shift, multiplier in ROUNDS:
-        x = (x ^ x >> shift) * multiplier & LOW_BITS
-    return x ^ x >> LAST_SHIFT
+        x = x ^ (x >> shift)
+        x = (x * multiplier) & LOW_BITS
+    return x ^ (x >> LAST_SHIFT)
 
 
 def threshold(rate: float) -> int:
-    return min(round(rate * 2**31), 2**31 - 1)
+    """The least draw that keeps its weight."""
+    return min(round(rate * _DRAWS), _DRAWS - 1)
 
 
 def rescale(rate: float) -> float:
@@ -35,5 +40,7 @@ def rescale(rate: float) -> float:
 
 def kept(seed: Tensor, heads: Tensor, rows: Tensor, keys: Tensor, rate: float) -> Tensor:
     """Whether each weight is kept, for int64 indices that broadcast. `heads` spans the batch."""
-    row_hash = mix(mix(mix((seed ^ heads) & LOW_BITS) ^ seed >> 32) ^ rows)
-    return mix(row_hash ^ mix(keys + 1)) >> 1 >= threshold(rate)
+    head_hash = scramble(scramble((seed ^ heads) & LOW_BITS) ^ (seed >> 32))
+    row_hash = scramble(head_hash ^ rows)
+    draw = scramble(row_hash ^ scramble(keys + 1)) >> 1
+    return draw >= threshold(rate)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numba
 
-_PACKAGE = Path(__file__).parent
-_SOURCES = ("jit.py", "plan/*.py", "dropout.py", "cpu/*.py", "triton/columns.py")
+_BACKENDS = Path(__file__).parent
+# What compiled code may use from outside its own folder.
+_COMMON_SOURCES = ("jit.py", "contract.py", "dropout.py", "plan/layout.py")
 
 # No fastmath: it would remove the handling of NaN and Inf that the promises rest on.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy"}
@@ -20,14 +21,16 @@ inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline
 
 
 @functools.cache
-def _fingerprint() -> str:
-    files = sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
+def _fingerprint(folder: Path) -> str:
+    """A hash of all source files that the compiled functions in `folder` may use."""
+    files = [*sorted(folder.glob("*.py")), *(_BACKENDS / name for name in _COMMON_SOURCES)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
 
 def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
     # Numba notices edits to the function's own file only. Its cache files carry the name.
-    function.__qualname__ = f"{function.__name__}_{_fingerprint()}"
+    folder = Path(function.__code__.co_filename).parent
+    function.__qualname__ = f"{function.__name__}_{_fingerprint(folder)}"
     try:
         return compiler(cache=True, **_OPTIONS)(function)
     except (RuntimeError, OSError):  # there is no folder to write to

@@ -1,1 +1,18 @@
-"""Numba kernels for float32, bfloat16 and float16. Attention enters through `calls`."""
+"""FlashAttention for CPUs, in Numba, for float32, bfloat16 and float16.
+
+Each file uses only those below it in this list.
+
+    calls                       the entry points: cut a call into tasks and launch its kernel
+    forward, backward, decode   the attention kernels
+    softmax                     the kernel of `masked_softmax`
+    tiles                       the matrix products of a tile that both passes share
+    scores                      what changes a block's scores, and the derivative of that
+    blocks                      walking the plan
+    scratch, arguments          a thread's own memory; the record that describes a call
+    matmul, matrix, prefetch    the matrix product; copies to and from scratch; fetching ahead
+    dtypes, simd, codegen       a vector type for Numba, made of LLVM instructions
+    host, threads               what the machine offers
+
+Compiled code holds no arrays. It works on addresses, which are integers, and every stride is in
+bytes. A *lane* is one of the float32s in a vector.
+"""

@@ -1,300 +1,468 @@
-"""The backward pass. It computes each block's weights again from the saved peaks and totals.
+"""The backward pass. It computes each block's probabilities again from `row_max` and `inv_sum`.
 
-A task owns some queries' gradients and some keys' gradients, and visits each block that adds to
-either. With enough heads a task is a whole head. With few, heads are cut into parts, and a block
-between two parts is visited by both. Every sum keeps its order, so the bits do not depend on that.
+    for each tile of queries, of each query head that shares a head of keys:
+        delta = sum(d_out * out), or the same summed over the keys (see `contract`)
+        for each block of keys that the tile sees:
+            p = exp(modify_scores(scale * Q @ Kᵀ) - row_max)
+            probs = p * inv_sum * keep
+            d_probs = keep * (d_out @ Vᵀ)
+            d_scores = backpropagate_scores(p * (inv_sum * (d_probs - delta) + d_row_sum))
+            probs, d_scores = 0 where hidden
+            dV[block] += probsᵀ @ d_out
+            dK[block] += d_scoresᵀ @ (scale * Q)
+            accumulator += d_scores @ K
+        dQ[tile] = scale * accumulator
+
+No two tasks write to one gradient, so there are no atomics. With enough heads, a task is a whole
+head of keys. With few, each is cut into *parts*: a part owns a range of the queries and a range of
+the keys, and a block that belongs to two parts is computed by both. Each sum has the same order
+however the work is cut, so the bits do not depend on the number of threads.
+
+A hidden NaN would reach a gradient as `0 * NaN`. A tile therefore uses NaN-safe products if its `Q`
+or `d_out` is not finite, and computes its `dQ` again with them if that is not finite.
+
+Scratch:
+
+    row_max, inv_sum, delta, d_row_sum, scale    lines, with a lane for each query
+    scores                                       a block: the scores, and then probs
+    d_scores                                     a block: d_probs, and then d_scores
+    bias, keep, score_derivative                 blocks, where the call has those features
+    q_rows, d_out_rows                           the tile's `scale * Q` and `d_out`
+    q_lines, d_out_lines                         the same, transposed
+    k_rows, v_rows                               a block's keys and values, if they need converting
+    accumulator                                  a row for each query
+    extra                                        sums for dK and dV, if they need converting
 """
 
 from typing import NamedTuple
 
-from keyspan.backends.cpu.blocks import Block, Tile, extent, first_block, next_block, tile_of
+from keyspan.backends.contract import FEW_KEYS
+from keyspan.backends.cpu.arguments import Arguments, per_row, rows_of, take_task
+from keyspan.backends.cpu.blocks import (
+    GRAIN,
+    Block,
+    Tile,
+    first_block,
+    key_range,
+    next_block,
+    sees_keys,
+    tile_of,
+)
 from keyspan.backends.cpu.codegen import shared
-from keyspan.backends.cpu.delta import delta_from_keys, delta_from_output, needs_keys
-from keyspan.backends.cpu.formats import FLOAT32, read_some, write_some
-from keyspan.backends.cpu.functions import TOGETHER, exp_together
 from keyspan.backends.cpu.host import LANES
-from keyspan.backends.cpu.job import Record, per_row, rows_of
-from keyspan.backends.cpu.matmul import (
-    ADD,
-    MARK,
-    matmul,
-)
+from keyspan.backends.cpu.matmul import ADD, SKIP, matmul, pair_lines
 from keyspan.backends.cpu.matrix import (
-    LINE,
-    MATRIX,
+    LINE_BYTES,
     Matrix,
-    clear,
-    floats,
+    cell,
+    copy_in,
+    copy_out,
+    fill_with_zeros,
+    float_matrix,
     holds_vectors,
-    pack,
-    padded,
-    part,
-    stage,
-    unstage,
+    submatrix,
+    transpose_in,
 )
-from keyspan.backends.cpu.pairs import pair_lines
-from keyspan.backends.cpu.prefetch import forget, wish
-from keyspan.backends.cpu.room import ROOM, Room, rows_in, take_room
+from keyspan.backends.cpu.prefetch import clear_prefetches, push_prefetch
 from keyspan.backends.cpu.scores import (
-    AREA,
+    NEGATIVE_INFINITY,
     ZERO,
-    Area,
-    area_of,
-    hide,
-    lanes_of,
+    Region,
+    backpropagate_scores,
+    block_lanes,
+    block_region,
+    draw_dropout,
+    hide_in_block,
     multiply,
-    round_up,
+    pad_for_exp_batch,
     with_bias,
 )
+from keyspan.backends.cpu.scratch import Scratch, rows_in, take_scratch
 from keyspan.backends.cpu.simd import (
-    VECTOR,
+    EXP_BATCH,
+    FLOAT_BYTES,
+    exp,
+    exp_batch,
+    float_at,
     fma,
-    i64,
+    int_at,
     load,
     read_int,
     splat,
     store,
-    take_ticket,
+    whole_vectors,
 )
 from keyspan.backends.cpu.tiles import (
     accumulate,
-    keys_of,
-    pack_queries,
-    score_and_slope,
-    wish_for_keys,
-    write_result,
+    block_dots,
+    compute_scores,
+    float32_keys,
+    float32_values,
+    keys_for_dots,
+    load_queries,
+    prefetch_keys,
+    write_accumulator,
 )
 from keyspan.backends.jit import inner
-from keyspan.backends.plan.layout import TILE
+from keyspan.backends.plan.layout import TILE, TILE_WORK
+
+_LAST_TASKS = 4  # for each thread. A thread takes one of these only when it is free
 
 
-class Owned(NamedTuple):
-    """The gradients that a task owns. The matrices are float32 sums, and start at key 0."""
+class Part(NamedTuple):
+    """The ranges of queries and of keys whose gradients a task writes."""
 
-    row: int
-    row_end: int
+    query: int
+    query_end: int
     key: int
     key_end: int
-    d_k: Matrix
-    d_v: Matrix
+    k_sums: Matrix  # where dK is summed, in float32. Row `j` is key `j`
+    v_sums: Matrix
 
 
-@shared(ROOM, AREA)
-def differentiate_softmax(room: Room, area: Area) -> None:
-    """Turn scores into weights, and the gradients of the weights into those of the scores."""
-    for lane in range(4 * area.lane, 4 * area.lane + area.vectors * VECTOR, VECTOR):
-        peak, inverse = load(room.peak + lane), load(room.inverse + lane)
-        delta, d_total = load(room.delta + lane), load(room.d_total + lane)
-        scores, slopes = room.scores + lane, room.slopes + lane
-        round_up(scores, area.lines)
-        for top in range(0, area.lines * LINE, TOGETHER * LINE):
-            powers = exp_together(scores + top, LINE, peak)
-            for line in range(TOGETHER):
-                e, at = powers[line], top + line * LINE
-                store(scores + at, e * inverse)
-                store(slopes + at, e * fma(load(slopes + at) - delta, inverse, d_total))
-
-
-@shared(MATRIX, MATRIX, i64, i64)
-def add_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
-    """`target += source`. Where the target's rows are one, they are summed first."""
-    together = rows if target.row == 0 else 1
-    for r in range(0, rows, together):
-        for c in range(0, columns, LANES):
-            at, total = part(target, r, c).at, splat(0.0)
-            for i in range(r, r + together):
-                total = total + load(part(source, i, c).at)
-            write_some(FLOAT32, at, read_some(FLOAT32, at, 4, columns - c) + total, columns - c)
+# One block
 
 
 @inner
-def _read_tile(job: Record, room: Room, tile: Tile) -> bool:
-    """Bring in what a tile's blocks need of its rows. Are the queries and the upstream finite?"""
-    batch, head, _, row, rows = tile[:5]
-    queries, upstream, via = (
-        rows_in(room, room.queries, 0),
-        rows_in(room, room.upstream, 0),
-        rows_in(room, room.via, 0),
-    )
-    finite = stage(upstream, rows_of(job.d_out, batch, head, row), rows, job.v_dim, 1.0)
-    pack(room.upstream_lanes, upstream, rows, padded(job.v_dim), 1.0, via, 0)
-    if not needs_keys(job, tile):
-        delta_from_output(job, room, tile)
-    finite &= stage(queries, rows_of(job.q, batch, head, row), rows, job.dim, job.scale)
-    if job.paired:
-        pair_lines(room.upstream_lanes, rows, job.v_dim)
-        pack_queries(job, room, tile)
+def _compute_scores_and_d_probs(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, keys: Matrix
+) -> None:
+    """Write a block's scores to `scratch.scores`, and its `d_probs` to `scratch.d_scores`."""
+    if args.bfloat16_dots:
+        values = rows_of(args.v, tile.batch, tile.kv_head, block.key)
     else:
-        pack(room.query_lanes, queries, rows, padded(job.dim), 1.0, via, 0)
-    offset = per_row(job, batch, head, row)
-    stage(floats(room.peak, 0), floats(job.peak + offset, 0), 1, rows, 1.0)
-    stage(floats(room.inverse, 0), floats(job.inverse + offset, 0), 1, rows, 1.0)
-    if job.d_total:
-        stage(floats(room.d_total, 0), floats(job.d_total + offset, 0), 1, rows, 1.0)
-    if needs_keys(job, tile):
-        delta_from_keys(job, room, tile)
+        values = float32_values(args, scratch, tile, block)
+    compute_scores(args, scratch, tile, block, keys)
+    block_dots(args, scratch, block, scratch.d_scores, values, scratch.d_out_lines, args.v_dim)
+    if args.seed.address:
+        draw_dropout(args, scratch, tile, block)
+        multiply(scratch.d_scores, scratch.keep, block_region(block))
+
+
+@shared
+def backpropagate_softmax(scratch: Scratch, region: Region) -> None:
+    """Turn a block's scores into probabilities, and its `d_probs` into `d_scores`."""
+    scores = scratch.scores
+    d_scores = scratch.d_scores
+    for lane in range(region.lane, region.end_lane, LANES):
+        row_max = load(float_at(scratch.row_max, lane))
+        inv_sum = load(float_at(scratch.inv_sum, lane))
+        delta = load(float_at(scratch.delta, lane))
+        d_row_sum = load(float_at(scratch.d_row_sum, lane))
+        pad_for_exp_batch(scores, region.lines, lane)
+        for line in range(0, region.lines, EXP_BATCH):
+            p = exp_batch(cell(scores, line, lane), LINE_BYTES, row_max)
+            for i in range(EXP_BATCH):
+                store(cell(scores, line + i, lane), p[i] * inv_sum)
+                at = cell(d_scores, line + i, lane)
+                d_probs = load(at)
+                store(at, p[i] * fma(d_probs - delta, inv_sum, d_row_sum))
+
+
+@inner
+def _add_to_key_gradients(
+    args: Arguments, scratch: Scratch, block: Block, part: Part, key: int, keys: int, nan_safe: bool
+) -> None:
+    """Add to dV and dK for `keys` keys of a block, from `key` on."""
+    probs = submatrix(block_lanes(scratch.scores, block), key - block.key, 0)
+    d_scores = submatrix(block_lanes(scratch.d_scores, block), key - block.key, 0)
+    d_out = rows_in(scratch, scratch.d_out_rows, block.lane)
+    queries = rows_in(scratch, scratch.q_rows, block.lane)
+    d_v = submatrix(part.v_sums, key, 0)
+    d_k = submatrix(part.k_sums, key, 0)
+    matmul(d_v, probs, d_out, keys, args.v_dim, block.rows, ADD, nan_safe, scratch.prefetches)
+    matmul(d_k, d_scores, queries, keys, args.dim, block.rows, ADD, nan_safe, scratch.prefetches)
+
+
+@inner
+def _owns_queries(part: Part, tile: Tile) -> bool:
+    return part.query <= tile.query < part.query_end
+
+
+@inner
+def _backpropagate_block(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, part: Part, nan_safe: bool
+) -> None:
+    """Add a block to those gradients that the part owns."""
+    region = block_region(block)
+    keys = keys_for_dots(args, scratch, tile, block)
+    _compute_scores_and_d_probs(args, scratch, tile, block, keys)
+    backpropagate_softmax(scratch, region)
+    if args.seed.address:
+        multiply(scratch.scores, scratch.keep, region)
+    own_key = max(block.key, part.key)
+    own_keys = min(block.key + block.keys, part.key_end) - own_key
+    backpropagate_scores(args, scratch, tile, block, own_key, own_keys)
+    nan_safe = nan_safe and block.bitmasks != 0
+    hide_in_block(scratch.scores, block, SKIP if nan_safe else ZERO)
+    hide_in_block(scratch.d_scores, block, SKIP if nan_safe else ZERO)
+    if own_keys > 0:
+        _add_to_key_gradients(args, scratch, block, part, own_key, own_keys, nan_safe)
+    if _owns_queries(part, tile):
+        if args.bfloat16_dots:
+            keys = float32_keys(args, scratch, tile, block)
+        accumulate(scratch, block, scratch.d_scores, keys, args.dim, ADD, nan_safe)
+
+
+# delta
+
+
+@inner
+def _sums_delta_over_keys(args: Arguments, tile: Tile) -> bool:
+    """The contract's rule for few keys, by the mean number that is computed for a tile's rows."""
+    rows = (tile.rows + GRAIN - 1) & -GRAIN
+    cells = tile.work - TILE_WORK
+    return args.unfused != 0 and cells <= FEW_KEYS * rows
+
+
+@inner
+def _delta_from_output(args: Arguments, scratch: Scratch, tile: Tile) -> None:
+    """`delta = sum(d_out * out)`. It reads `d_out_lines`, and borrows `q_lines` for `out`.
+
+    The terms are added in the order of `block_dots`. In a row that sees one key, `delta` then has
+    the bits of `d_probs`, and the row's `d_scores` is exactly 0.
+    """
+    out = rows_of(args.out, tile.batch, tile.head, tile.query)
+    out_lines = scratch.q_lines
+    staging = rows_in(scratch, scratch.staging, 0)
+    transpose_in(out_lines, out, tile.rows, args.v_dim, factor=1.0, staging=staging, prefetches=0)
+    depth = args.v_dim + args.v_dim % 2  # whole pairs. The lines are padded with zeros
+    # `bfloat16_matmul` sums in one piece, and adds the second term of each pair before the first.
+    piece_depth = depth if args.bfloat16_dots else args.dot_depth
+    swap_in_pairs = 1 if args.bfloat16_dots else 0
+    for lane in range(0, tile.rows, LANES):
+        delta = splat(0.0)
+        for start in range(0, depth, piece_depth):
+            piece = splat(0.0)
+            for term in range(start, min(start + piece_depth, depth)):
+                line = term ^ swap_in_pairs
+                d_out = load(cell(scratch.d_out_lines, line, lane))
+                piece = fma(load(cell(out_lines, line, lane)), d_out, piece)
+            delta = delta + piece
+        store(float_at(scratch.delta, lane), delta)
+
+
+@inner
+def _add_block_to_delta(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> None:
+    keys = keys_for_dots(args, scratch, tile, block)
+    _compute_scores_and_d_probs(args, scratch, tile, block, keys)
+    hide_in_block(scratch.scores, block, NEGATIVE_INFINITY)
+    hide_in_block(scratch.d_scores, block, ZERO)
+    for lane in range(block.lane, block.lane + block.rows, LANES):
+        row_max = load(float_at(scratch.row_max, lane))
+        block_sum = splat(0.0)
+        for line in range(block.keys):
+            p = exp(load(cell(scratch.scores, line, lane)) - row_max)
+            block_sum = fma(p, load(cell(scratch.d_scores, line, lane)), block_sum)
+        inv_sum = load(float_at(scratch.inv_sum, lane))
+        delta = load(float_at(scratch.delta, lane))
+        store(float_at(scratch.delta, lane), fma(block_sum, inv_sum, delta))
+
+
+@inner
+def _delta_from_keys(args: Arguments, scratch: Scratch, tile: Tile) -> None:
+    """`delta = inv_sum * sum(p * d_probs)`, by a pass over the blocks of a tile that is loaded."""
+    fill_with_zeros(float_matrix(scratch.delta, 0), rows=1, columns=TILE)
+    block = first_block(args, tile)
+    while block.keys:
+        visible = with_bias(args, scratch, tile, block)
+        if visible.keys:
+            _add_block_to_delta(args, scratch, tile, visible)
+        block = next_block(args, tile, block)
+
+
+# One tile
+
+
+@inner
+def _load_line(line: int, source: Matrix, tile: Tile) -> None:
+    """Copy a tile's numbers from a per-row tensor."""
+    copy_in(float_matrix(line, 0), source, rows=1, columns=tile.rows, factor=1.0)
+
+
+@inner
+def _load_tile(args: Arguments, scratch: Scratch, tile: Tile) -> bool:
+    """Bring to scratch all that a tile's blocks need. Return whether `Q` and `d_out` are finite."""
+    batch, head, query, rows = tile.batch, tile.head, tile.query, tile.rows
+    staging = rows_in(scratch, scratch.staging, 0)
+    over_keys = _sums_delta_over_keys(args, tile)
+
+    d_out = rows_in(scratch, scratch.d_out_rows, 0)
+    finite = copy_in(d_out, rows_of(args.d_out, batch, head, query), rows, args.v_dim, factor=1.0)
+    columns = whole_vectors(args.v_dim)
+    transpose_in(scratch.d_out_lines, d_out, rows, columns, 1.0, staging, prefetches=0)
+    if not over_keys:
+        _delta_from_output(args, scratch, tile)
+
+    queries = rows_in(scratch, scratch.q_rows, 0)
+    finite &= copy_in(queries, rows_of(args.q, batch, head, query), rows, args.dim, args.scale)
+    if args.bfloat16_dots:
+        pair_lines(scratch.d_out_lines, args.v_dim, rows)
+        load_queries(args, scratch, tile)
+    else:
+        columns = whole_vectors(args.dim)
+        transpose_in(scratch.q_lines, queries, rows, columns, 1.0, staging, prefetches=0)
+
+    _load_line(scratch.row_max, per_row(args, args.row_max, batch, head, query), tile)
+    _load_line(scratch.inv_sum, per_row(args, args.inv_sum, batch, head, query), tile)
+    if args.d_row_sum.address:
+        _load_line(scratch.d_row_sum, per_row(args, args.d_row_sum, batch, head, query), tile)
+    if over_keys:
+        _delta_from_keys(args, scratch, tile)
     return finite
 
 
 @inner
-def _add_to_bias(job: Record, room: Room, tile: Tile, block: Block, key: int, keys: int) -> None:
-    if block.words:
-        hide(room.slopes, area_of(block), block.words, block.step, ZERO)
-    slopes = part(lanes_of(room.slopes, block), key - block.key, 0)
-    pack(room.bias, slopes, keys, padded(block.rows), 1.0, slopes, 0)
-    d_bias = rows_of(job.d_bias, tile.batch, tile.head, tile.row + block.lane)
-    add_rows(part(d_bias, 0, key), floats(room.bias, LINE), block.rows, keys)
-
-
-@inner
-def _add_to_keys(
-    job: Record, room: Room, block: Block, owned: Owned, key: int, keys: int, marked: bool
+def _backpropagate_blocks(
+    args: Arguments, scratch: Scratch, tile: Tile, part: Part, nan_safe: bool
 ) -> None:
-    weights = part(lanes_of(room.scores, block), key - block.key, 0)
-    slopes = part(lanes_of(room.slopes, block), key - block.key, 0)
-    upstream, queries = (
-        rows_in(room, room.upstream, block.lane),
-        rows_in(room, room.queries, block.lane),
-    )
-    d_k, d_v = part(owned.d_k, key, 0), part(owned.d_v, key, 0)
-    matmul(d_v, weights, upstream, keys, job.v_dim, block.rows, ADD, marked, room.wishes)
-    matmul(d_k, slopes, queries, keys, job.dim, block.rows, ADD, marked, room.wishes)
+    """Visit each block of a loaded tile that adds to a gradient that the part owns."""
+    scratch.started_rows = 0
+    block = first_block(args, tile)
+    while block.keys:
+        owns_keys = block.key < part.key_end and part.key < block.key + block.keys
+        if owns_keys or _owns_queries(part, tile):
+            visible = with_bias(args, scratch, tile, block)
+            if visible.keys:
+                _backpropagate_block(args, scratch, tile, visible, part, nan_safe)
+        block = next_block(args, tile, block)
 
 
 @inner
-def _visit(job: Record, room: Room, tile: Tile, block: Block, owned: Owned, careful: bool) -> None:
-    """Add a block to the gradients that are owned."""
-    area, marked = area_of(block), careful and block.words != 0
-    keys = keys_of(job, room, tile, block, job.paired)
-    score_and_slope(job, room, tile, keys, block)
-    differentiate_softmax(room, area)
-    if job.dropout_threshold >= 0:
-        multiply(room.scores, room.keep, area)
-    key = max(block.key, owned.key)
-    count = min(block.key + block.keys, owned.key_end) - key
-    if job.d_bias.at and count > 0:
-        _add_to_bias(job, room, tile, block, key, count)
-    if job.softcap:
-        multiply(room.slopes, room.bends, area)
-    if block.words:
-        hide(room.scores, area, block.words, block.step, MARK if marked else ZERO)
-        hide(room.slopes, area, block.words, block.step, MARK if marked else ZERO)
-    if count > 0:
-        _add_to_keys(job, room, block, owned, key, count, marked)
-    if owned.row <= tile.row < owned.row_end:
-        keys = keys_of(job, room, tile, block, 0) if job.paired else keys
-        accumulate(room, room.slopes, keys, job.dim, block, ADD, marked)
-
-
-@inner
-def _differentiate_tile(job: Record, room: Room, tile: Tile, owned: Owned) -> None:
-    mine, d_q = (
-        owned.row <= tile.row < owned.row_end,
-        rows_of(job.d_q, tile.batch, tile.head, tile.row),
-    )
-    careful = tile.stretch != tile.stop and not _read_tile(job, room, tile)
+def _backpropagate_tile(args: Arguments, scratch: Scratch, tile: Tile, part: Part) -> None:
+    nan_safe = sees_keys(tile) and not _load_tile(args, scratch, tile)
+    d_q = rows_of(args.d_q, tile.batch, tile.head, tile.query)
     while True:
-        block, room.ready = first_block(job, tile), 0
-        while block.keys:
-            following = next_block(job, tile, block)
-            if mine or (block.key < owned.key_end and owned.key < block.key + block.keys):
-                if job.bias.at:
-                    block = with_bias(job, room, tile, block)
-                if block.keys:
-                    _visit(job, room, tile, block, owned, careful)
-            block = following
-        if not mine or write_result(room, d_q, tile.rows, job.dim, room.rescale) or careful:
+        _backpropagate_blocks(args, scratch, tile, part, nan_safe)
+        if not _owns_queries(part, tile):
+            return
+        finite = write_accumulator(scratch, d_q, tile.rows, args.dim, scratch.scale)
+        if finite or nan_safe:
             break
-        # A hidden key may have spoiled the queries' gradient, and only that.
-        owned, careful = Owned(owned.row, owned.row_end, 0, 0, owned.d_k, owned.d_v), True
-    if mine:
-        delta = floats(job.delta + per_row(job, tile.batch, tile.head, tile.row), 0)
-        unstage(delta, floats(room.delta, 0), 1, tile.rows, 0)
+        # A hidden key may have spoiled dQ. dK and dV are done, so go again as the owner of no keys.
+        part = Part(part.query, part.query_end, 0, 0, part.k_sums, part.v_sums)
+        nan_safe = True
+    delta = per_row(args, args.delta, tile.batch, tile.head, tile.query)
+    copy_out(delta, float_matrix(scratch.delta, 0), rows=1, columns=tile.rows, row_factors=0)
 
 
 @inner
-def _wish_for(job: Record, room: Room, tile: Tile, following: Tile) -> None:
-    batch, head, _, row, rows = following[:5]
-    forget(room.wishes)
-    wish_for_keys(job, room, job.d_k, job.d_v, tile, following)
-    wish_for_keys(job, room, job.k, job.v, tile, following)
-    if following.stretch != following.stop:
-        wish(room.wishes, rows_of(job.out, batch, head, row), rows, job.v_dim)
-        wish(room.wishes, rows_of(job.d_out, batch, head, row), rows, job.v_dim)
-        wish(room.wishes, rows_of(job.q, batch, head, row), rows, job.dim)
-    wish(room.wishes, rows_of(job.d_q, tile.batch, tile.head, tile.row), tile.rows, job.dim)
+def _plan_prefetches(args: Arguments, scratch: Scratch, tile: Tile, upcoming: Tile) -> None:
+    """Ask for this tile's dQ, and for what the upcoming one touches. The last asked comes first."""
+    stack = scratch.prefetches
+    clear_prefetches(stack)
+    prefetch_keys(args, scratch, args.d_k, args.d_v, tile, upcoming)
+    prefetch_keys(args, scratch, args.k, args.v, tile, upcoming)
+    if sees_keys(upcoming):
+        batch, head, query, rows = upcoming.batch, upcoming.head, upcoming.query, upcoming.rows
+        push_prefetch(stack, rows_of(args.out, batch, head, query), rows, args.v_dim)
+        push_prefetch(stack, rows_of(args.d_out, batch, head, query), rows, args.v_dim)
+        push_prefetch(stack, rows_of(args.q, batch, head, query), rows, args.dim)
+    push_prefetch(stack, rows_of(args.d_q, tile.batch, tile.head, tile.query), tile.rows, args.dim)
+
+
+# One task
 
 
 @inner
-def _sums(gradient: Matrix, columns: int, spare: int, key: int) -> Matrix:
-    """Where to sum a gradient: in itself if it can be, else with `key` at `spare`."""
-    row = 4 * padded(columns)
-    return gradient if holds_vectors(gradient, columns) else floats(spare - key * row, row)
-
-
-@inner
-def _start_sums(job: Record, owned: Owned, key: int, end: int) -> None:
-    clear(part(owned.d_k, key, 0), end - key, padded(job.dim))
-    clear(part(owned.d_v, key, 0), end - key, padded(job.v_dim))
-
-
-@inner
-def _differentiate_part(
-    job: Record, room: Room, batch: int, kv_head: int, index: int, after: Tile
-) -> None:
-    """Part `index` of the gradients of one head of keys and of its query heads."""
-    tiles, group = job.tiles_per_head, job.heads // job.kv_heads
-    row, row_end = tiles * index // job.parts * TILE, tiles * (index + 1) // job.parts * TILE
-    key, end = job.kv_len * index // job.parts, job.kv_len * (index + 1) // job.parts
-    d_k, d_v = rows_of(job.d_k, batch, kv_head, 0), rows_of(job.d_v, batch, kv_head, 0)
-    k_sums = _sums(d_k, job.dim, room.spare, key)
-    v_sums = _sums(
-        d_v, job.v_dim, room.spare + (end - key) * k_sums.row * (k_sums.at != d_k.at), key
+def _part_of(args: Arguments, scratch: Scratch, d_k: Matrix, d_v: Matrix, index: int) -> Part:
+    """Part `index` of a head. A gradient that is not float32 vectors is summed in scratch."""
+    key = args.kv_len * index // args.parts
+    key_end = args.kv_len * (index + 1) // args.parts
+    free = scratch.extra
+    k_sums = d_k
+    if not holds_vectors(d_k, args.dim):
+        row_stride = FLOAT_BYTES * whole_vectors(args.dim)
+        k_sums = float_matrix(free - key * row_stride, row_stride)
+        free += (key_end - key) * row_stride
+    v_sums = d_v
+    if not holds_vectors(d_v, args.v_dim):
+        row_stride = FLOAT_BYTES * whole_vectors(args.v_dim)
+        v_sums = float_matrix(free - key * row_stride, row_stride)
+    return Part(
+        query=args.tiles_per_head * index // args.parts * TILE,
+        query_end=args.tiles_per_head * (index + 1) // args.parts * TILE,
+        key=key,
+        key_end=key_end,
+        k_sums=k_sums,
+        v_sums=v_sums,
     )
-    owned, cleared = Owned(row, row_end, key, end, k_sums, v_sums), key
-    tile = tile_of(job, batch, kv_head * group, 0)
-    for step in range(1, group * tiles + 1):
-        following = after
-        if step < group * tiles:
-            following = tile_of(job, batch, kv_head * group + step // tiles, step % tiles)
-        first, last = extent(tile)
-        if row <= tile.row < row_end or (first < end and key < last):
-            _wish_for(job, room, tile, following)
-            _start_sums(
-                job, owned, cleared, min(last, end)
-            )  # just in time, while they are in the cache
-            cleared = max(cleared, min(last, end))
-            _differentiate_tile(job, room, tile, owned)
-        tile = following
-    _start_sums(job, owned, cleared, end)
-    if k_sums.at != d_k.at:
-        unstage(part(d_k, key, 0), part(k_sums, key, 0), end - key, job.dim, 0)
-    if v_sums.at != d_v.at:
-        unstage(part(d_v, key, 0), part(v_sums, key, 0), end - key, job.v_dim, 0)
 
 
 @inner
-def _start_of(job: Record, task: int) -> tuple[int, int]:
+def _zero_sums(args: Arguments, part: Part, key: int, key_end: int) -> None:
+    fill_with_zeros(submatrix(part.k_sums, key, 0), key_end - key, whole_vectors(args.dim))
+    fill_with_zeros(submatrix(part.v_sums, key, 0), key_end - key, whole_vectors(args.v_dim))
+
+
+@inner
+def _write_sums(gradient: Matrix, sums: Matrix, part: Part, columns: int) -> None:
+    """Copy the part's sums to their gradient, unless they were summed in it."""
+    if not holds_vectors(gradient, columns):
+        target = submatrix(gradient, part.key, 0)
+        source = submatrix(sums, part.key, 0)
+        copy_out(target, source, part.key_end - part.key, columns, row_factors=0)
+
+
+@inner
+def _backpropagate_part(
+    args: Arguments, scratch: Scratch, batch: int, kv_head: int, index: int, afterwards: Tile
+) -> None:
+    """Write part `index` of the gradients of one head of keys, and of its query heads.
+
+    `afterwards` is the tile to prefetch during the last one.
+    """
+    d_k = rows_of(args.d_k, batch, kv_head, 0)
+    d_v = rows_of(args.d_v, batch, kv_head, 0)
+    part = _part_of(args, scratch, d_k, d_v, index)
+    group = args.heads // args.kv_heads
+    tiles = group * args.tiles_per_head
+    zeroed_end = part.key  # sums are zeroed just before their first use, to have them in the cache
+    tile = tile_of(args, batch, kv_head * group, 0)
+    for step in range(1, tiles + 1):
+        upcoming = afterwards
+        if step < tiles:
+            head_in_group, tile_index = divmod(step, args.tiles_per_head)
+            upcoming = tile_of(args, batch, kv_head * group + head_in_group, tile_index)
+        seen_key, seen_end = key_range(tile)
+        if _owns_queries(part, tile) or (seen_key < part.key_end and part.key < seen_end):
+            _plan_prefetches(args, scratch, tile, upcoming)
+            needed_end = max(zeroed_end, min(seen_end, part.key_end))
+            _zero_sums(args, part, zeroed_end, needed_end)
+            zeroed_end = needed_end
+            _backpropagate_tile(args, scratch, tile, part)
+        tile = upcoming
+    _zero_sums(args, part, zeroed_end, part.key_end)
+    _write_sums(d_k, part.k_sums, part, args.dim)
+    _write_sums(d_v, part.v_sums, part, args.v_dim)
+
+
+@inner
+def _first_head_of(args: Arguments, task: int) -> tuple[int, int]:
     """A task's first sequence and first head of keys."""
-    place, kv_head = divmod(task // job.parts, job.kv_heads // job.head_span)
-    return (read_int(job.order + 8 * place) if job.order else place), kv_head
+    batch, kv_head = divmod(task // args.parts, args.kv_heads // args.task_kv_heads)
+    if args.heaviest_first and args.task_sequences == 1:
+        batch = read_int(int_at(args.heaviest_first, batch))
+    return batch, kv_head
 
 
-def backward_kernel(job: Record) -> None:
-    """Take tasks until none is left. One that shares a bias's gradient spans all who share it."""
-    room, task = take_room(job), take_ticket(job.counters)
-    tasks = job.batch // job.batch_span * (job.kv_heads // job.head_span) * job.parts
-    for lane in range(0, LINE, VECTOR):
-        store(room.d_total + lane, splat(0.0))
-        store(room.rescale + lane, splat(job.scale))
+def backward_kernel(args: Arguments) -> None:
+    """Take tasks until none is left. A task spans all heads that add to one gradient of a bias."""
+    scratch = take_scratch(args)
+    for lane in range(0, TILE, LANES):
+        store(float_at(scratch.d_row_sum, lane), splat(0.0))
+        store(float_at(scratch.scale, lane), splat(args.scale))
+    group = args.heads // args.kv_heads
+    tasks = args.batch // args.task_sequences * (args.kv_heads // args.task_kv_heads) * args.parts
+    task = take_task(args)
     while task < tasks:
-        # Knowing the next task lets its memory be fetched; near the end that would unbalance.
-        early = task + 4 * job.threads < tasks
-        upcoming = take_ticket(job.counters) if early else task
-        batch, kv_head = _start_of(job, min(upcoming, tasks - 1))
-        after = tile_of(job, batch, kv_head * (job.heads // job.kv_heads), 0)
-        batch, kv_head = _start_of(job, task)
-        for step in range(job.batch_span * job.head_span):
-            place, head = divmod(step, job.head_span)
-            _differentiate_part(job, room, batch + place, kv_head + head, task % job.parts, after)
-        task = upcoming if early else take_ticket(job.counters)
+        # Taking the next task early lets its first tile be prefetched.
+        takes_early = task + _LAST_TASKS * args.threads < tasks
+        next_task = take_task(args) if takes_early else task
+        next_batch, next_kv_head = _first_head_of(args, min(next_task, tasks - 1))
+        afterwards = tile_of(args, next_batch, next_kv_head * group, 0)
+        first_batch, first_kv_head = _first_head_of(args, task)
+        for batch in range(first_batch, first_batch + args.task_sequences):
+            for kv_head in range(first_kv_head, first_kv_head + args.task_kv_heads):
+                _backpropagate_part(args, scratch, batch, kv_head, task % args.parts, afterwards)
+        task = next_task if takes_early else take_task(args)

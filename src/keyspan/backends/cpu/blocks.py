@@ -1,97 +1,135 @@
-"""Walking a plan: its tiles, and their stretches cut into blocks."""
+"""Walking a plan: finding a tile, and cutting its stretches into blocks.
+
+Every kernel does so in this way:
+
+    tile = tile_of(args, batch, head, index)
+    block = first_block(args, tile)
+    while block.keys:
+        ...
+        block = next_block(args, tile, block)
+"""
 
 from typing import NamedTuple
 
 import numba
 
+from keyspan.backends.cpu.arguments import Arguments
 from keyspan.backends.cpu.codegen import record_reader
-from keyspan.backends.cpu.job import Record
-from keyspan.backends.cpu.room import KEYS
-from keyspan.backends.cpu.simd import i64
+from keyspan.backends.cpu.scratch import BLOCK_KEYS
+from keyspan.backends.cpu.simd import INT_BYTES, int_at
 from keyspan.backends.jit import inner
 from keyspan.backends.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS
 
-_TILE_BYTES, _STRETCH_BYTES = TILE_FIELDS.itemsize, STRETCH_FIELDS.itemsize
+GRAIN = 16  # a block's rows come in multiples of this, which every vector width divides
+_LEAST_LAST_BLOCK = 16  # keys; fewer would make a slow block
+
+_TILE_BYTES = TILE_FIELDS.itemsize
+_STRETCH_BYTES = STRETCH_FIELDS.itemsize
 _tile_at = record_reader(numba.from_dtype(TILE_FIELDS))
 _stretch_at = record_reader(numba.from_dtype(STRETCH_FIELDS))
 
 
 class Tile(NamedTuple):
+    """Up to `TILE` consecutive queries of one head."""
+
     batch: int
     head: int
     kv_head: int
-    row: int
+    query: int  # its first
     rows: int
-    stretch: int  # the address of its first stretch
-    stop: int  # and of the one after its last
+    stretches: int  # the address of its first stretch
+    stretches_end: int  # equal to that if the tile sees nothing
     work: int
 
 
 class Block(NamedTuple):
-    key: int
+    """Up to `BLOCK_KEYS` consecutive keys, and the rows of a tile that see some of them."""
+
+    key: int  # its first
     keys: int  # 0 after a tile's last block
-    lane: int
-    rows: int  # how many from `lane` on
-    words: int  # their address, or 0 if all is visible
-    step: int  # bytes from one key's word to the next
-    stretch: int
-
-
-TILE_TYPE, BLOCK_TYPE = (numba.types.NamedUniTuple(i64, len(t._fields), t) for t in (Tile, Block))
+    lane: int  # its first row, counted within the tile
+    rows: int
+    bitmasks: int  # the address of the first key's row bitmask, or 0 if nothing is hidden
+    bitmask_stride: int
+    stretch: int  # the address of the stretch that it is cut from
 
 
 @inner
-def tile_of(job: Record, batch: int, head: int, index: int) -> Tile:
-    at = job.tiles + (batch * job.plan_batch + head * job.plan_head + index) * _TILE_BYTES
-    this, following, row = _tile_at(at), _tile_at(at + _TILE_BYTES), index * TILE
+def _first_tile_of(args: Arguments, batch: int, head: int) -> int:
+    """The address of a head's first tile in the plan."""
+    return args.tiles + batch * args.tiles_batch_stride + head * args.tiles_head_stride
+
+
+@inner
+def tile_of(args: Arguments, batch: int, head: int, index: int) -> Tile:
+    at = _first_tile_of(args, batch, head) + index * _TILE_BYTES
+    planned = _tile_at(at)
+    following = _tile_at(at + _TILE_BYTES)
     return Tile(
-        batch,
-        head,
-        head * job.kv_heads // job.heads,
-        row,
-        min(TILE, job.q_len - row),
-        job.stretches + this.stretch * _STRETCH_BYTES,
-        job.stretches + following.stretch * _STRETCH_BYTES,
-        following.work - this.work,
+        batch=batch,
+        head=head,
+        kv_head=head * args.kv_heads // args.heads,
+        query=index * TILE,
+        rows=min(TILE, args.q_len - index * TILE),
+        stretches=args.stretches + planned.stretch * _STRETCH_BYTES,
+        stretches_end=args.stretches + following.stretch * _STRETCH_BYTES,
+        work=following.work - planned.work,
     )
 
 
 @inner
-def head_work(job: Record, batch: int, head: int) -> int:
-    at = job.tiles + (batch * job.plan_batch + head * job.plan_head) * _TILE_BYTES
-    return _tile_at(at + job.tiles_per_head * _TILE_BYTES).work - _tile_at(at).work
+def head_work(args: Arguments, batch: int, head: int) -> int:
+    """The work of all tiles of a head."""
+    at = _first_tile_of(args, batch, head)
+    return _tile_at(at + args.tiles_per_head * _TILE_BYTES).work - _tile_at(at).work
 
 
 @inner
-def extent(tile: Tile) -> tuple[int, int]:
+def sees_keys(tile: Tile) -> bool:
+    return tile.stretches != tile.stretches_end
+
+
+@inner
+def key_range(tile: Tile) -> tuple[int, int]:
     """The first key that a tile sees, and the one after its last."""
-    if tile.stretch == tile.stop:
+    if not sees_keys(tile):
         return 0, 0
-    last = _stretch_at(tile.stop - _STRETCH_BYTES)
-    return _stretch_at(tile.stretch).key, last.key + last.keys
+    last = _stretch_at(tile.stretches_end - _STRETCH_BYTES)
+    return _stretch_at(tile.stretches).key, last.key + last.keys
 
 
 @inner
-def _block_from(job: Record, tile: Tile, at: int, key: int) -> Block:
-    if at < tile.stop and key >= _stretch_at(at).key + _stretch_at(at).keys:
+def _block_from(args: Arguments, tile: Tile, at: int, key: int) -> Block:
+    """The first block from `key` on, which is in the stretch at `at` or in the next one."""
+    if at < tile.stretches_end and key >= _stretch_at(at).key + _stretch_at(at).keys:
         at += _STRETCH_BYTES
-    if at == tile.stop:
-        return Block(key, 0, 0, 0, 0, 0, at)
+    if at == tile.stretches_end:
+        return Block(key=key, keys=0, lane=0, rows=0, bitmasks=0, bitmask_stride=0, stretch=at)
     stretch = _stretch_at(at)
     key = max(key, stretch.key)
     left = stretch.key + stretch.keys - key
-    # A few keys left over would make a slow block, so the last two blocks share them.
-    keys = left if left <= KEYS else KEYS if left >= KEYS + 16 else KEYS - 16
-    words = job.words + 8 * (stretch.word + (key - stretch.key) * stretch.step)
-    rows = min(stretch.rows, tile.rows - stretch.row)
-    return Block(key, keys, stretch.row, rows, words * (stretch.word != FULL), 8 * stretch.step, at)
+    keys = min(left, BLOCK_KEYS)
+    if 0 < left - keys < _LEAST_LAST_BLOCK:
+        keys -= _LEAST_LAST_BLOCK
+    bitmasks = 0
+    if stretch.word != FULL:
+        bitmasks = int_at(args.bitmasks, stretch.word + (key - stretch.key) * stretch.step)
+    return Block(
+        key=key,
+        keys=keys,
+        lane=stretch.row,
+        rows=min(stretch.rows, tile.rows - stretch.row),
+        bitmasks=bitmasks,
+        bitmask_stride=INT_BYTES * stretch.step,
+        stretch=at,
+    )
 
 
 @inner
-def first_block(job: Record, tile: Tile) -> Block:
-    return _block_from(job, tile, tile.stretch, 0)
+def first_block(args: Arguments, tile: Tile) -> Block:
+    return _block_from(args, tile, tile.stretches, 0)
 
 
 @inner
-def next_block(job: Record, tile: Tile, block: Block) -> Block:
-    return _block_from(job, tile, block.stretch, block.key + block.keys)
+def next_block(args: Arguments, tile: Tile, block: Block) -> Block:
+    return _block_from(args, tile, block.stretch, block.key + block.keys)

@@ -1,70 +1,207 @@
 """The back end's entry points: they cut a call into tasks and launch its kernel."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
+from keyspan.backends import dropout
 from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, unfused
+from keyspan.backends.cpu import threads
+from keyspan.backends.cpu.arguments import (
+    ATTENTION,
+    Arguments,
+    BackwardTasks,
+    DecodeTasks,
+    Dropout,
+    Memory,
+    SequenceOrder,
+    Sizes,
+    Team,
+)
 from keyspan.backends.cpu.backward import backward_kernel
-from keyspan.backends.cpu.decode import decode_kernel, task_bytes
+from keyspan.backends.cpu.blocks import GRAIN
+from keyspan.backends.cpu.codegen import compile_kernel
+from keyspan.backends.cpu.decode import COUNTER_BYTES, decode_kernel, states_bytes
 from keyspan.backends.cpu.forward import forward_kernel
-from keyspan.backends.cpu.host import LANES
-from keyspan.backends.cpu.job import GRAIN, backward_fields, launch
-from keyspan.backends.cpu.pages import will_be_filled
-from keyspan.backends.cpu.threads import team_size
+from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, LANES, request_huge_pages
+from keyspan.backends.cpu.scratch import ScratchLayout, scratch_layout, whole_cache_lines
+from keyspan.backends.cpu.simd import FLOAT_BYTES
 from keyspan.backends.plan import Plan, plan_of
 from keyspan.backends.plan.layout import TILE
 
-_FEW_QUERIES = (
-    8  # up to here, keys fill the lanes better than queries do; more, if heads share them
-)
-_PART_KEYS, _MOST_PARTS = 2048, 16  # by the length alone, so that bits do not depend on the batch
+# Up to this many queries, keys fill the lanes better than queries do.
+_DECODE_QUERIES = 8
+_GROUPED_DECODE_QUERIES = GRAIN  # where query heads share their keys
+# The number of splits follows from the length alone, so that bits do not depend on the batch.
+_SPLIT_KEYS = 2048
+_MOST_SPLITS = 16
+
+_DOT_DEPTH = 64
+_SHORT_DOT_DEPTH = 32  # for under `GRAIN` queries or keys, where PyTorch's products round less too
+
+_PARTS_PER_THREAD = 2
+_LEAST_PART_KEYS = 2 * TILE
 
 
-def _team(problem: Problem) -> int:
-    (batch, heads, q_len, dim), kv_len = problem.q.shape, problem.k.shape[2]
-    return team_size(batch * heads * max(q_len, _FEW_QUERIES) * kv_len * dim)
+class Launch(NamedTuple):
+    """All about a kernel's run that follows from a call's shapes, and is kept for the next call."""
+
+    kernel: Any
+    threads: int
+    scratch_bytes: int  # for all threads
+    states_shape: tuple[int, int] | None  # of `Memory.split_states`
+    arguments: Any  # a record with the fields that follow from the shapes
+    layout: ScratchLayout  # which that points to
 
 
 def forward(problem: Problem, result: Result) -> None:
+    q = problem.q
     plan = plan_of(problem.mask, GRAIN)
-    (_, heads, q_len, _), kv_heads = problem.q.shape, problem.k.shape[1]
-    if q_len <= (_FEW_QUERIES if heads == kv_heads else GRAIN) and problem.seed is None:
-        _decode(problem, result, plan)
-    else:
-        will_be_filled(result.out)
-        launch(forward_kernel, problem, result, plan, _team(problem))
-
-
-def _decode(problem: Problem, result: Result, plan: Plan) -> None:
-    (batch, heads, q_len, _), (_, kv_heads, kv_len, v_dim) = problem.q.shape, problem.v.shape
-    group = heads // kv_heads if plan.shape[1] == 1 else 1
-    folded = next(n for n in range(min(group, TILE // q_len), 0, -1) if group % n == 0)
-    parts = min(math.ceil(kv_len / _PART_KEYS), _MOST_PARTS)
-    size, team = task_bytes(folded * q_len, v_dim, parts), _team(problem)
-    if parts == 1:
-        launch(decode_kernel, problem, result, plan, team, (1, folded), spare=size)
-    else:
-        states = torch.empty(batch * heads // folded, size, dtype=torch.uint8, device="cpu")
-        states[:, :8] = 0
-        extra = parts, folded, states.data_ptr()
-        launch(decode_kernel, problem, result, plan, team, extra, memory=states)
+    mask_has_heads = plan.shape[1] > 1
+    has_dropout = problem.seed is not None
+    launch = _forward_launch(
+        q.shape, problem.v.shape, q.dtype, torch.get_num_threads(), mask_has_heads, has_dropout
+    )
+    request_huge_pages(result.out)
+    _run(launch, problem, plan, (result,))
 
 
 def backward(
     problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
 ) -> None:
-    plan, team, d_bias = plan_of(problem.mask, GRAIN), _team(problem), gradients.bias
-    batch, kv_heads, kv_len, _ = problem.k.shape
-    batch_span = batch if d_bias is not None and d_bias.shape[0] == 1 else 1
-    head_span = kv_heads if d_bias is not None and d_bias.shape[1] == 1 else 1
-    heads = batch // batch_span * (kv_heads // head_span)
-    parts = 1 if heads >= team else min(math.ceil(2 * team / heads), math.ceil(kv_len / (2 * TILE)))
-    order = plan.heaviest_first.ctypes.data if plan.shape[0] > 1 and batch_span == 1 else 0
-    # Gradients that are not whole vectors of float32 are summed in spare room.
-    dims = [x.shape[3] for x in gradients[1:3] if x.dtype != torch.float32 or x.shape[3] % LANES]
-    spare = 64 * math.ceil(kv_len / parts) * sum(math.ceil(dim / 16) for dim in dims)
-    will_be_filled(*gradients[:3])
-    exact = unfused(problem.q, problem.v, problem.bias, problem.seed)
-    extra = parts, 0, 0, order, batch_span, head_span, exact, *backward_fields(d_result, gradients)
-    launch(backward_kernel, problem, result, plan, team, extra, spare, (d_result, gradients))
+    q, v = problem.q, problem.v
+    plan = plan_of(problem.mask, GRAIN)
+    bias_shape = None if gradients.bias is None else gradients.bias.shape
+    is_unfused = unfused(q, v, problem.bias, problem.seed)
+    launch = _backward_launch(
+        q.shape, v.shape, q.dtype, torch.get_num_threads(), bias_shape, is_unfused
+    )
+    order = SequenceOrder(plan.heaviest_first.ctypes.data if plan.shape[0] > 1 else 0)
+    request_huge_pages(gradients.q, gradients.k, gradients.v)
+    _run(launch, problem, plan, (result, d_result, gradients, order))
+
+
+def _run(launch: Launch, problem: Problem, plan: Plan, groups: tuple[Any, ...]) -> None:
+    """Run a kernel. `groups` are the other NamedTuples that it reads from its arguments."""
+    scratch = torch.empty(launch.scratch_bytes, dtype=torch.uint8, device="cpu")
+    states = None
+    if launch.states_shape:
+        states = torch.empty(launch.states_shape, dtype=torch.uint8, device="cpu")
+        states[:, :COUNTER_BYTES] = 0
+    groups += problem, plan.addresses, Memory(scratch, states)
+    if problem.seed is not None:
+        threshold, rescale = dropout.threshold(problem.dropout), dropout.rescale(problem.dropout)
+        groups += (Dropout(dropout_threshold=threshold, dropout_rescale=rescale),)
+    arguments = ATTENTION.pack(groups, launch.arguments)
+    threads.run(launch.kernel, arguments, launch.threads, (groups, plan, launch))
+
+
+@functools.lru_cache
+def _forward_launch(
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    dtype: torch.dtype,
+    thread_count: int,
+    mask_has_heads: bool,
+    has_dropout: bool,
+) -> Launch:
+    sizes = _sizes(q_shape, v_shape, dtype)
+    team_size = _team_size(sizes, thread_count)
+    most_queries = _DECODE_QUERIES if sizes.heads == sizes.kv_heads else _GROUPED_DECODE_QUERIES
+    if sizes.q_len > most_queries or has_dropout:
+        return _launch(forward_kernel, sizes, team_size)
+    # Heads are folded only if they share their mask, and as many as fit in a block's lines.
+    group = 1 if mask_has_heads else sizes.heads // sizes.kv_heads
+    folded_heads = min(group, TILE // sizes.q_len)
+    while group % folded_heads:
+        folded_heads -= 1
+    splits = min(math.ceil(sizes.kv_len / _SPLIT_KEYS), _MOST_SPLITS)
+    tasks = DecodeTasks(folded_heads=folded_heads, splits=splits)
+    size = states_bytes(folded_heads * sizes.q_len, sizes.v_dim, splits)
+    if splits == 1:
+        return _launch(decode_kernel, sizes, team_size, tasks, extra_bytes=size)
+    head_sets = sizes.batch * sizes.heads // folded_heads
+    return _launch(decode_kernel, sizes, team_size, tasks, states_shape=(head_sets, size))
+
+
+@functools.lru_cache
+def _backward_launch(
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    dtype: torch.dtype,
+    thread_count: int,
+    d_bias_shape: torch.Size | None,
+    is_unfused: bool,
+) -> Launch:
+    sizes = _sizes(q_shape, v_shape, dtype)
+    team_size = _team_size(sizes, thread_count)
+    # Only one task may add to a cell of the bias's gradient, so it takes all that share the cell.
+    task_sequences = sizes.batch if d_bias_shape and d_bias_shape[0] == 1 else 1
+    task_kv_heads = sizes.kv_heads if d_bias_shape and d_bias_shape[1] == 1 else 1
+    whole_tasks = (sizes.batch // task_sequences) * (sizes.kv_heads // task_kv_heads)
+    parts = 1
+    if whole_tasks < team_size:
+        wanted = math.ceil(_PARTS_PER_THREAD * team_size / whole_tasks)
+        parts = min(wanted, math.ceil(sizes.kv_len / _LEAST_PART_KEYS))
+    tasks = BackwardTasks(
+        task_sequences=task_sequences, task_kv_heads=task_kv_heads, parts=parts, unfused=is_unfused
+    )
+    # A gradient whose rows are not whole vectors of float32 is summed in scratch.
+    extra_bytes = 0
+    for dim in sizes.dim, sizes.v_dim:
+        if dtype != torch.float32 or dim % LANES:
+            extra_bytes += math.ceil(sizes.kv_len / parts) * whole_cache_lines(FLOAT_BYTES * dim)
+    return _launch(backward_kernel, sizes, team_size, tasks, extra_bytes=extra_bytes)
+
+
+def _sizes(q_shape: torch.Size, v_shape: torch.Size, dtype: torch.dtype) -> Sizes:
+    batch, heads, q_len, dim = q_shape
+    _, kv_heads, kv_len, v_dim = v_shape
+    # The backward pass must find the bits of decoding's scores, which come from float32 products.
+    may_decode = q_len <= _GROUPED_DECODE_QUERIES
+    return Sizes(
+        batch=batch,
+        heads=heads,
+        kv_heads=kv_heads,
+        q_len=q_len,
+        kv_len=kv_len,
+        dim=dim,
+        v_dim=v_dim,
+        dot_depth=_SHORT_DOT_DEPTH if q_len < GRAIN or kv_len < GRAIN else _DOT_DEPTH,
+        bfloat16_dots=HAS_BFLOAT16_DOTS and dtype == torch.bfloat16 and not may_decode,
+    )
+
+
+def _team_size(sizes: Sizes, thread_count: int) -> int:
+    rows = max(sizes.q_len, _DECODE_QUERIES)  # fewer wait just as long for the keys
+    multiply_adds = sizes.batch * sizes.heads * rows * sizes.kv_len * sizes.dim
+    return threads.team_size(multiply_adds, thread_count)
+
+
+def _launch(
+    kernel: Callable[[Arguments], None],
+    sizes: Sizes,
+    team_size: int,
+    *tasks: DecodeTasks | BackwardTasks,
+    extra_bytes: int = 0,
+    states_shape: tuple[int, int] | None = None,
+) -> Launch:
+    """`extra_bytes` is the size of each thread's `scratch.extra`."""
+    layout = scratch_layout(sizes.dim, sizes.v_dim)
+    team = Team(
+        threads=team_size,
+        scratch_bytes=layout.size + extra_bytes,
+        scratch_offsets=layout.offsets_address,
+        scratch_row_stride=layout.row_stride,
+    )
+    return Launch(
+        kernel=compile_kernel(kernel),
+        threads=team_size,
+        scratch_bytes=team_size * team.scratch_bytes,
+        states_shape=states_shape,
+        arguments=ATTENTION.pack((sizes, team, *tasks)),
+        layout=layout,
+    )

@@ -1,174 +1,217 @@
-"""The forward pass. A tile's queries lie along the lanes, so its softmax reduces no vector."""
+"""The forward pass: FlashAttention's online softmax, over the blocks that the plan lists.
 
+    for each tile of queries:
+        row_max, row_sum, accumulator = lowest, 0, 0
+        for each block of keys that the tile sees:
+            scores = modify_scores(scale * Q @ Kᵀ), and -inf where hidden
+            new_max = max(row_max, max(scores))
+            p = exp(scores - new_max)
+            rescale = exp(row_max - new_max)
+            row_sum = rescale * row_sum + sum(p)
+            accumulator = rescale * accumulator + (p * keep) @ V
+            row_max = new_max
+        out = accumulator * inv_sum
+
+A hidden NaN in `V` would reach `out` as `0 * NaN`. So a tile whose output is not finite is computed
+again with NaN-safe products, and clean input pays only for that check.
+
+Scratch:
+
+    row_max, row_sum, rescale, inv_sum     lines, with a lane for each query
+    scores                                 a block: the scores, and then p
+    bias, keep                             blocks, where the call has a bias or dropout
+    q_lines                                the tile's queries, transposed
+    k_rows, v_rows                         a block's keys and values, if they need converting
+    accumulator                            a row for each query
+"""
+
+from keyspan.backends.cpu.arguments import Arguments, per_row, rows_of, take_task
 from keyspan.backends.cpu.blocks import (
     Block,
     Tile,
     first_block,
     head_work,
     next_block,
+    sees_keys,
     tile_of,
 )
 from keyspan.backends.cpu.codegen import shared
-from keyspan.backends.cpu.functions import TOGETHER, exp, exp_together
-from keyspan.backends.cpu.job import Record, per_row, rows_of
-from keyspan.backends.cpu.matmul import MARK
-from keyspan.backends.cpu.matrix import (
-    LINE,
-    all_finite,
-    floats,
-    unstage,
-)
-from keyspan.backends.cpu.prefetch import forget, wish
-from keyspan.backends.cpu.room import ROOM, Room, take_room
+from keyspan.backends.cpu.host import LANES
+from keyspan.backends.cpu.matmul import SKIP
+from keyspan.backends.cpu.matrix import LINE_BYTES, all_finite, cell, copy_out, float_matrix
+from keyspan.backends.cpu.prefetch import clear_prefetches, push_prefetch
 from keyspan.backends.cpu.scores import (
-    AREA,
-    LOWEST,
     NEGATIVE_INFINITY,
-    Area,
-    area_of,
+    Region,
+    block_region,
     draw_dropout,
-    hide,
-    inverse_total,
+    hide_in_block,
+    inverse_sum,
     multiply,
-    round_up,
+    pad_for_exp_batch,
     with_bias,
 )
-from keyspan.backends.cpu.simd import VECTOR, fma, load, maximum, splat, store, take_ticket
+from keyspan.backends.cpu.scratch import Scratch, take_scratch
+from keyspan.backends.cpu.simd import (
+    EXP_BATCH,
+    LOWEST,
+    exp,
+    exp_batch,
+    float_at,
+    fma,
+    load,
+    maximum,
+    splat,
+    store,
+)
 from keyspan.backends.cpu.tiles import (
     accumulate,
-    keys_of,
-    pack_queries,
-    score,
-    values_of,
-    wish_for_keys,
-    write_result,
+    compute_scores,
+    float32_values,
+    keys_for_dots,
+    load_queries,
+    prefetch_keys,
+    write_accumulator,
 )
 from keyspan.backends.jit import inner
+from keyspan.backends.plan.layout import TILE
 
-_SHARES = 24  # of the work, for each thread: enough that none waits long for the last
-
-
-@shared(ROOM, AREA)
-def fold_into_softmax(room: Room, area: Area) -> None:
-    """Turn scores into weights against each row's new peak, and note how the old sums shrink."""
-    end = area.lines * LINE
-    for lane in range(4 * area.lane, 4 * area.lane + area.vectors * VECTOR, VECTOR):
-        scores = room.scores + lane
-        round_up(scores, area.lines)
-        old = a = b = c = d = load(room.peak + lane)
-        for at in range(scores, scores + end, 4 * LINE):
-            a, b = maximum(load(at), a), maximum(load(at + LINE), b)
-            c, d = maximum(load(at + 2 * LINE), c), maximum(load(at + 3 * LINE), d)
-        peak, added = maximum(maximum(a, b), maximum(c, d)), splat(0.0)
-        for at in range(scores, scores + end, TOGETHER * LINE):
-            weights = exp_together(at, LINE, peak)
-            for line in range(TOGETHER):
-                store(at + line * LINE, weights[line])
-            for line in range(0, TOGETHER, 2):
-                added = added + (weights[line] + weights[line + 1])
-        rescale = exp(old - peak)
-        store(room.peak + lane, peak)
-        store(room.rescale + lane, rescale)
-        store(room.total + lane, fma(load(room.total + lane), rescale, added))
+_TASKS_PER_THREAD = 24  # enough that no thread waits long for the last one
 
 
-@inner
-def _attend_block(job: Record, room: Room, tile: Tile, block: Block, careful: bool) -> None:
-    area = area_of(block)
-    score(job, room, keys_of(job, room, tile, block, job.paired), block)
-    if block.words:
-        hide(room.scores, area, block.words, block.step, NEGATIVE_INFINITY)
-    fold_into_softmax(room, area)
-    if job.dropout_threshold >= 0:
-        draw_dropout(job, room, tile, block)
-        multiply(room.scores, room.keep, area)
-    values = values_of(job, room, tile, block, 0)
-    marked = careful and block.words != 0 and not all_finite(values, block.keys, job.v_dim)
-    if marked:
-        hide(room.scores, area, block.words, block.step, MARK)
-    accumulate(room, room.scores, values, job.v_dim, block, room.rescale + 4 * block.lane, marked)
+@shared
+def update_softmax(scratch: Scratch, region: Region) -> None:
+    """Turn a block's scores into `p`, and update `row_max`, `row_sum` and `rescale`."""
+    scores = scratch.scores
+    for lane in range(region.lane, region.end_lane, LANES):
+        pad_for_exp_batch(scores, region.lines, lane)
+        row_max = load(float_at(scratch.row_max, lane))
+        max0 = max1 = max2 = max3 = row_max  # four running maxima do not wait for each other
+        for line in range(0, region.lines, 4):
+            max0 = maximum(load(cell(scores, line, lane)), max0)
+            max1 = maximum(load(cell(scores, line + 1, lane)), max1)
+            max2 = maximum(load(cell(scores, line + 2, lane)), max2)
+            max3 = maximum(load(cell(scores, line + 3, lane)), max3)
+        new_max = maximum(maximum(max0, max1), maximum(max2, max3))
+        block_sum = splat(0.0)
+        for line in range(0, region.lines, EXP_BATCH):
+            p = exp_batch(cell(scores, line, lane), LINE_BYTES, new_max)
+            for i in range(EXP_BATCH):
+                store(cell(scores, line + i, lane), p[i])
+            for i in range(0, EXP_BATCH, 2):
+                block_sum = block_sum + (p[i] + p[i + 1])
+        rescale = exp(row_max - new_max)
+        row_sum = load(float_at(scratch.row_sum, lane))
+        store(float_at(scratch.row_sum, lane), fma(row_sum, rescale, block_sum))
+        store(float_at(scratch.row_max, lane), new_max)
+        store(float_at(scratch.rescale, lane), rescale)
 
 
 @inner
-def _attend_blocks(job: Record, room: Room, tile: Tile, careful: bool) -> bool:
+def _attend_block(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, nan_safe: bool
+) -> None:
+    region = block_region(block)
+    compute_scores(args, scratch, tile, block, keys_for_dots(args, scratch, tile, block))
+    hide_in_block(scratch.scores, block, NEGATIVE_INFINITY)
+    update_softmax(scratch, region)
+    if args.seed.address:
+        draw_dropout(args, scratch, tile, block)
+        multiply(scratch.scores, scratch.keep, region)
+    values = float32_values(args, scratch, tile, block)
+    nan_safe = nan_safe and block.bitmasks != 0 and not all_finite(values, block.keys, args.v_dim)
+    if nan_safe:
+        hide_in_block(scratch.scores, block, SKIP)
+    rescale = float_at(scratch.rescale, block.lane)
+    accumulate(scratch, block, scratch.scores, values, args.v_dim, rescale, nan_safe)
+
+
+@inner
+def _attend_blocks(args: Arguments, scratch: Scratch, tile: Tile, nan_safe: bool) -> bool:
     """Write a tile's output, and return whether it is finite."""
-    block, room.ready = first_block(job, tile), 0
-    for lane in range(0, LINE, VECTOR):
-        store(room.peak + lane, splat(LOWEST))
-        store(room.total + lane, splat(0.0))
+    scratch.started_rows = 0
+    for lane in range(0, TILE, LANES):
+        store(float_at(scratch.row_max, lane), splat(LOWEST))
+        store(float_at(scratch.row_sum, lane), splat(0.0))
+    block = first_block(args, tile)
     while block.keys:
-        following = next_block(job, tile, block)
-        if job.bias.at:
-            block = with_bias(job, room, tile, block)
-        if block.keys:
-            _attend_block(job, room, tile, block, careful)
-        block = following
-    for lane in range(0, 4 * room.ready, VECTOR):
-        inverse = inverse_total(job, tile.head, load(room.peak + lane), load(room.total + lane))
-        store(room.inverse + lane, inverse)
-    return write_result(
-        room, rows_of(job.out, tile.batch, tile.head, tile.row), tile.rows, job.v_dim, room.inverse
-    )
+        visible = with_bias(args, scratch, tile, block)
+        if visible.keys:
+            _attend_block(args, scratch, tile, visible, nan_safe)
+        block = next_block(args, tile, block)
+    for lane in range(0, scratch.started_rows, LANES):
+        row_max = load(float_at(scratch.row_max, lane))
+        row_sum = load(float_at(scratch.row_sum, lane))
+        store(float_at(scratch.inv_sum, lane), inverse_sum(args, tile.head, row_max, row_sum))
+    out = rows_of(args.out, tile.batch, tile.head, tile.query)
+    return write_accumulator(scratch, out, tile.rows, args.v_dim, scratch.inv_sum)
 
 
 @inner
-def _attend_tile(job: Record, room: Room, tile: Tile) -> None:
-    if tile.stretch != tile.stop:
-        pack_queries(job, room, tile)
-    for careful in (False, True):  # clean input pays for no care
-        if _attend_blocks(job, room, tile, careful):
+def _attend_tile(args: Arguments, scratch: Scratch, tile: Tile) -> None:
+    if sees_keys(tile):
+        load_queries(args, scratch, tile)
+    for nan_safe in (False, True):
+        if _attend_blocks(args, scratch, tile, nan_safe):
             break
-    offset = per_row(job, tile.batch, tile.head, tile.row)
-    unstage(floats(job.peak + offset, 0), floats(room.peak, 0), 1, tile.rows, 0)
-    unstage(floats(job.total + offset, 0), floats(room.total, 0), 1, tile.rows, 0)
+    row_max = per_row(args, args.row_max, tile.batch, tile.head, tile.query)
+    row_sum = per_row(args, args.row_sum, tile.batch, tile.head, tile.query)
+    copy_out(row_max, float_matrix(scratch.row_max, 0), rows=1, columns=tile.rows, row_factors=0)
+    copy_out(row_sum, float_matrix(scratch.row_sum, 0), rows=1, columns=tile.rows, row_factors=0)
 
 
 @inner
-def _wish_for(job: Record, room: Room, tile: Tile, following: Tile) -> None:
-    forget(room.wishes)
-    wish_for_keys(job, room, job.k, job.v, tile, following)
-    if following.stretch != following.stop:
-        queries = rows_of(job.q, following.batch, following.head, following.row)
-        wish(room.wishes, queries, following.rows, job.dim)
-    wish(room.wishes, rows_of(job.out, tile.batch, tile.head, tile.row), tile.rows, job.v_dim)
+def _plan_prefetches(args: Arguments, scratch: Scratch, tile: Tile, upcoming: Tile) -> None:
+    """Ask for this tile's output and the upcoming tile's inputs. The last asked comes first."""
+    clear_prefetches(scratch.prefetches)
+    prefetch_keys(args, scratch, args.k, args.v, tile, upcoming)
+    if sees_keys(upcoming):
+        queries = rows_of(args.q, upcoming.batch, upcoming.head, upcoming.query)
+        push_prefetch(scratch.prefetches, queries, upcoming.rows, args.dim)
+    out = rows_of(args.out, tile.batch, tile.head, tile.query)
+    push_prefetch(scratch.prefetches, out, tile.rows, args.v_dim)
 
 
 @inner
-def _share_start(index: int, shares: int, work: int) -> int:
-    """Shares get shorter, so that the threads end together."""
-    left = max(shares - index, 0) / shares
-    return work - int(work * left * left)
+def _task_start(task: int, tasks: int, total_work: int) -> int:
+    """The work that comes before a task. Tasks get shorter, so that the threads end together."""
+    share_left = max(tasks - task, 0) / tasks
+    return total_work - int(total_work * share_left * share_left)
 
 
-def forward_kernel(job: Record) -> None:
-    """Lay all tiles end to end by their work, and take shares of that line.
+def forward_kernel(args: Arguments) -> None:
+    """Lay all tiles end to end by their work. A task is the tiles that start in a range of that.
 
-    Each tile is held back until the next is known, so that its memory can be fetched meanwhile.
+    Each thread walks along all tiles, and computes those of the tasks that it takes. It holds a
+    tile back until it knows its next one, whose memory it can then prefetch.
     """
-    room, work = take_room(job), 0
-    for index in range(job.batch * job.heads):
-        work += head_work(job, index // job.heads, index % job.heads)
-    shares, held, holding = job.threads * _SHARES, tile_of(job, 0, 0, 0), False
-    whole = work
-    work = start = end = 0
-    for index in range(job.batch * job.heads):
-        batch, head = index // job.heads, index % job.heads
-        if work + head_work(job, batch, head) <= start:
-            work += head_work(job, batch, head)
-            continue
-        for place in range(job.tiles_per_head):
-            tile = tile_of(job, batch, head, place)
-            while work >= end:
-                ticket = take_ticket(job.counters)
-                start, end = (
-                    _share_start(ticket, shares, whole),
-                    _share_start(ticket + 1, shares, whole),
-                )
-            if work >= start:
-                if holding:
-                    _wish_for(job, room, held, tile)
-                    _attend_tile(job, room, held)
-                held, holding = tile, True
-            work += tile.work
-    if holding:
-        _attend_tile(job, room, held)
+    scratch = take_scratch(args)
+    tasks = args.threads * _TASKS_PER_THREAD
+    total_work = 0
+    for batch in range(args.batch):
+        for head in range(args.heads):
+            total_work += head_work(args, batch, head)
+    work = 0  # of the tiles walked past
+    task_start = task_end = 0
+    held = tile_of(args, 0, 0, 0)
+    is_holding = False
+    for batch in range(args.batch):
+        for head in range(args.heads):
+            if work + head_work(args, batch, head) <= task_start:
+                work += head_work(args, batch, head)
+                continue
+            for index in range(args.tiles_per_head):
+                tile = tile_of(args, batch, head, index)
+                while work >= task_end:
+                    task = take_task(args)
+                    task_start = _task_start(task, tasks, total_work)
+                    task_end = _task_start(task + 1, tasks, total_work)
+                if work >= task_start:
+                    if is_holding:
+                        _plan_prefetches(args, scratch, held, tile)
+                        _attend_tile(args, scratch, held)
+                    held = tile
+                    is_holding = True
+                work += tile.work
+    if is_holding:
+        _attend_tile(args, scratch, held)

@@ -1,35 +1,45 @@
-"""Moving matrices between tensors, of any type and strides, and float32 scratch."""
+"""Copying matrices between tensors, of any dtype and strides, and float32 scratch.
+
+In scratch, each row of a matrix is padded to whole vectors. A *line* is a row of `TILE` float32s,
+which has a lane for each query of a tile.
+"""
 
 from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from keyspan.backends.cpu.codegen import I64, Builder, Value, opaque, primitive, shared
-from keyspan.backends.cpu.formats import (
+from keyspan.backends.cpu.codegen import I64, Builder, Value, numba_type, opaque, primitive, shared
+from keyspan.backends.cpu.dtypes import (
     BFLOAT16,
     FLOAT32,
-    for_each_kind,
-    read,
-    read_some,
-    write,
-    write_some,
+    SHORT_BYTES,
+    for_each_dtype,
+    itemsize,
+    load_as,
+    load_first,
+    store_as,
+    store_first,
 )
 from keyspan.backends.cpu.host import LANES
-from keyspan.backends.cpu.prefetch import grant_some
+from keyspan.backends.cpu.prefetch import prefetch_some
 from keyspan.backends.cpu.simd import (
+    FLOAT_BYTES,
     INTS,
-    VECTOR,
+    VECTOR_BYTES,
     Vector,
     differs,
     emit_load,
+    emit_offset,
     emit_splat,
     emit_store,
     f32,
+    float_at,
     fma,
     i64,
     load,
-    probe,
+    note_non_finite,
     read_float,
     splat,
     store,
@@ -37,203 +47,241 @@ from keyspan.backends.cpu.simd import (
 from keyspan.backends.jit import inner
 from keyspan.backends.plan.layout import TILE
 
-LINE = 4 * TILE  # bytes in a line of lanes: one number for each query of a tile
+LINE_BYTES = FLOAT_BYTES * TILE
+# Rows that lie further apart than this share a few sets of the cache, and push each other out.
+_NEAR_ROWS = 2 * LINE_BYTES
 
 
 class Matrix(NamedTuple):
-    at: int
-    row: int  # bytes from one row to the next
-    step: int  # bytes from one column to the next
-    kind: int
+    address: int
+    row_stride: int
+    column_stride: int
+    dtype: int
 
 
-MATRIX = types.NamedUniTuple(i64, 4, Matrix)
+MATRIX = numba_type(Matrix)
 
 
-def _emit_matrix(b: Builder, *fields: Value) -> Value:
-    result = ir.Constant(ir.ArrayType(I64, 4), None)
-    for place, field in enumerate(fields):
-        result = b.insert_value(result, field, place)
-    return result
+@primitive(MATRIX(i64, i64))
+def float_matrix(builder: Builder, address: Value, row_stride: Value) -> Value:
+    """A matrix whose rows are adjacent float32s."""
+    return cgutils.pack_array(builder, [address, row_stride, I64(FLOAT_BYTES), I64(FLOAT32)])
 
 
-def _emit_part(b: Builder, whole: Value, row: Value, column: Value) -> Value:
-    at, row_step, step = (b.extract_value(whole, place) for place in range(3))
-    return b.insert_value(whole, b.add(at, b.add(b.mul(row, row_step), b.mul(column, step))), 0)
+def _emit_element(builder: Builder, matrix: Value, row: Value, column: Value) -> Value:
+    """The address of one element."""
+    address, row_stride, column_stride, _ = cgutils.unpack_tuple(builder, matrix)
+    row_start = emit_offset(builder, address, row_stride, row)
+    return emit_offset(builder, row_start, column_stride, column)
 
 
-def _emit_transposed(b: Builder, m: Value) -> Value:
-    return _emit_matrix(b, *(b.extract_value(m, place) for place in (0, 2, 1, 3)))
+element = primitive(i64(MATRIX, i64, i64))(_emit_element)
 
 
-# As primitives these have one type each, where `Matrix(at, 4, ...)` has one for every constant.
-matrix = primitive(MATRIX(i64, i64, i64, i64))(_emit_matrix)
-floats = primitive(MATRIX(i64, i64))(lambda b, *m: _emit_matrix(b, *m, I64(4), I64(FLOAT32)))
-part = primitive(MATRIX(MATRIX, i64, i64))(_emit_part)  # from this row and column on
-transposed = primitive(MATRIX(MATRIX))(_emit_transposed)
+@primitive(MATRIX(MATRIX, i64, i64))
+def submatrix(builder: Builder, matrix: Value, row: Value, column: Value) -> Value:
+    """`matrix[row:, column:]`."""
+    return builder.insert_value(matrix, _emit_element(builder, matrix, row, column), 0)
+
+
+@primitive(MATRIX(MATRIX))
+def transposed(builder: Builder, matrix: Value) -> Value:
+    """A view with the strides swapped."""
+    address, row_stride, column_stride, dtype = cgutils.unpack_tuple(builder, matrix)
+    return cgutils.pack_array(builder, [address, column_stride, row_stride, dtype])
+
+
+@primitive(i64(i64, i64, i64))
+def cell(builder: Builder, lines: Value, line: Value, lane: Value) -> Value:
+    """The address of one lane of one line, in an area of lines."""
+    line_start = emit_offset(builder, lines, I64(LINE_BYTES), line)
+    return emit_offset(builder, line_start, I64(FLOAT_BYTES), lane)
 
 
 @inner
-def holds_vectors(m: Matrix, columns: int) -> bool:
-    """Whether the rows can be loaded as they are."""
-    return m.kind == FLOAT32 and m.step == 4 and columns % LANES == 0
+def holds_vectors(matrix: Matrix, columns: int) -> bool:
+    """Whether each row is whole vectors of float32, which can be loaded as they are."""
+    return matrix.dtype == FLOAT32 and matrix.column_stride == FLOAT_BYTES and columns % LANES == 0
 
 
-@for_each_kind
-def _read_vectors(
-    kind: int, target: Matrix, source: Matrix, rows: int, end: int, scale: Vector
+@for_each_dtype
+def _copy_whole_vectors_in(
+    dtype: int, target: Matrix, source: Matrix, rows: int, columns: int, factor: Vector
 ) -> Vector:
-    found, size = splat(0.0), 4 if kind == FLOAT32 else 2
-    for r in range(rows):
-        to, at = target.at + r * target.row, source.at + r * source.row
-        for c in range(0, end, LANES):
-            x = read(kind, at + size * c) * scale
-            store(to + 4 * c, x)
-            found = probe(found, x)
-    return found
+    non_finite = splat(0.0)
+    for row in range(rows):
+        target_row = element(target, row, 0)
+        source_row = element(source, row, 0)
+        for column in range(0, columns, LANES):
+            x = load_as(dtype, source_row + column * itemsize(dtype)) * factor
+            store(float_at(target_row, column), x)
+            non_finite = note_non_finite(non_finite, x)
+    return non_finite
 
 
-@shared(MATRIX, MATRIX, i64, i64, f32, returns=types.boolean)
-def stage(target: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> bool:
-    """Copy into scratch, times `factor`, filling each row's last vector with zeros. All finite?"""
-    whole = columns & -LANES if source.step == (4 if source.kind == FLOAT32 else 2) else 0
-    found = _read_vectors(source.kind, target, source, rows, whole, splat(factor))
-    for c in range(whole, columns, LANES):
-        for r in range(rows):
-            x = read_some(source.kind, part(source, r, c).at, source.step, columns - c) * splat(
-                factor
-            )
-            store(part(target, r, c).at, x)
-            found = probe(found, x)
-    return differs(found, splat(0.0)) == 0
+@shared
+def copy_in(target: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> bool:
+    """Copy `source * factor` into scratch, padded with zeros. Return whether all is finite."""
+    factors = splat(factor)
+    whole = columns & -LANES if source.column_stride == itemsize(source.dtype) else 0
+    non_finite = _copy_whole_vectors_in(source.dtype, target, source, rows, whole, factors)
+    for column in range(whole, columns, LANES):
+        for row in range(rows):
+            at = element(source, row, column)
+            x = load_first(source.dtype, at, source.column_stride, columns - column) * factors
+            store(element(target, row, column), x)
+            non_finite = note_non_finite(non_finite, x)
+    return differs(non_finite, splat(0.0)) == 0
 
 
-@for_each_kind
-def _write_rows(
-    kind: int, target: Matrix, source: Matrix, rows: int, columns: int, factors: int
+@for_each_dtype
+def _copy_rows_out(
+    dtype: int, target: Matrix, source: Matrix, rows: int, columns: int, row_factors: int
 ) -> Vector:
-    """Adding 0 removes the sign of a zero, which a hidden value could have set."""
-    zero = found = splat(0.0)
-    whole, size = columns & -LANES, 4 if kind == FLOAT32 else 2
-    for r in range(rows):
-        to, at = target.at + r * target.row, source.at + r * source.row
-        factor = splat(read_float(factors + 4 * r)) if factors else splat(1.0)
-        for c in range(0, whole, LANES):
-            x = fma(load(at + 4 * c), factor, zero)
-            write(kind, to + size * c, x)
-            found = probe(found, x)
+    zero = splat(0.0)  # adding it removes the sign of a zero, which a hidden value could have set
+    non_finite = zero
+    whole = columns & -LANES
+    for row in range(rows):
+        target_row = element(target, row, 0)
+        source_row = element(source, row, 0)
+        factor = splat(read_float(float_at(row_factors, row))) if row_factors else splat(1.0)
+        for column in range(0, whole, LANES):
+            x = fma(load(float_at(source_row, column)), factor, zero)
+            store_as(dtype, target_row + column * itemsize(dtype), x)
+            non_finite = note_non_finite(non_finite, x)
         if whole < columns:
-            x = fma(load(at + 4 * whole), factor, zero)
-            write_some(kind, to + size * whole, x, columns - whole)
-            found = probe(found, x)
-    return found
+            x = fma(load(float_at(source_row, whole)), factor, zero)
+            store_first(dtype, target_row + whole * itemsize(dtype), x, columns - whole)
+            non_finite = note_non_finite(non_finite, x)
+    return non_finite
 
 
-@shared(MATRIX, MATRIX, i64, i64, i64, returns=types.boolean)
-def unstage(target: Matrix, source: Matrix, rows: int, columns: int, factors: int) -> bool:
-    """Copy from scratch into a tensor, times a factor for each row if there are any. All finite?"""
-    return (
-        differs(_write_rows(target.kind, target, source, rows, columns, factors), splat(0.0)) == 0
-    )
+@shared
+def copy_out(target: Matrix, source: Matrix, rows: int, columns: int, row_factors: int) -> bool:
+    """Copy from scratch to rows of adjacent numbers. Return whether all is finite.
+
+    `row_factors` is the address of a factor for each row, or 0 for none.
+    """
+    non_finite = _copy_rows_out(target.dtype, target, source, rows, columns, row_factors)
+    return differs(non_finite, splat(0.0)) == 0
 
 
-@shared(MATRIX, i64, i64)
-def clear(target: Matrix, rows: int, columns: int) -> None:
+@shared
+def fill_with_zeros(target: Matrix, rows: int, columns: int) -> None:
     """Write zeros over rows of adjacent numbers."""
-    width = columns * (4 if target.kind == FLOAT32 else 2)
-    if width == target.row and rows > 0:
-        rows, width = 1, rows * width
-    for r in range(rows):
-        at = target.at + r * target.row
-        if width < VECTOR:
-            for offset in range(0, width, VECTOR // 2):
-                write_some(BFLOAT16, at + offset, splat(0.0), (width - offset) // 2)
+    zero = splat(0.0)
+    width = columns * itemsize(target.dtype)
+    if width == target.row_stride and rows > 0:  # with no gaps, the rows are one long row
+        width *= rows
+        rows = 1
+    for row in range(rows):
+        start = element(target, row, 0)
+        end = start + width
+        if width < VECTOR_BYTES:  # zero has the same bits in every dtype
+            for at in range(start, end, LANES * SHORT_BYTES):
+                store_first(BFLOAT16, at, zero, (end - at) // SHORT_BYTES)
             continue
-        store(at, splat(0.0))  # the ends overlap the aligned vectors between them
-        for aligned in range((at + VECTOR) & -VECTOR, at + width - VECTOR, VECTOR):
-            store(aligned, splat(0.0))
-        store(at + width - VECTOR, splat(0.0))
+        store(start, zero)  # the first and last vectors overlap the aligned ones between them
+        for at in range((start + VECTOR_BYTES) & -VECTOR_BYTES, end - VECTOR_BYTES, VECTOR_BYTES):
+            store(at, zero)
+        store(end - VECTOR_BYTES, zero)
 
 
-def _emit_transposed_square(b: Builder, rows: list[Value]) -> list[Value]:
-    """First within groups of four lanes, where shuffles are cheap, and then the groups."""
+@inner
+def all_finite(matrix: Matrix, rows: int, columns: int) -> bool:
+    """Whether a float32 matrix, whose rows are padded to whole vectors, has no NaN or Inf."""
+    non_finite = splat(0.0)
+    for row in range(rows):
+        for column in range(0, columns, LANES):
+            non_finite = note_non_finite(non_finite, load(element(matrix, row, column)))
+    return differs(non_finite, splat(0.0)) == 0
 
-    def shuffled(pairs: list[tuple[Value, Value]], picks: list[int]) -> list[Value]:
-        return [b.shuffle_vector(x, y, ir.Constant(INTS, picks)) for x, y in pairs]
 
-    lanes, groups = range(LANES), LANES // 4
-    fours = [rows[place::4] for place in range(4)]
+@inner
+def as_float32(source: Matrix, rows: int, columns: int, staging: Matrix) -> Matrix:
+    """`source` itself if `matmul` reads it well as it is, and otherwise a copy in `staging`."""
+    if holds_vectors(source, columns) and source.row_stride <= _NEAR_ROWS:
+        return source
+    copy_in(staging, source, rows, columns, factor=1.0)
+    return staging
+
+
+def _emit_transposed_square(builder: Builder, rows: list[Value]) -> list[Value]:
+    """Transpose `LANES` vectors: within each quad of four lanes, which is cheap, then the quads.
+
+    A shuffle picks lanes from two vectors, and numbers those of the second from `LANES` on.
+    """
+
+    def shuffle(xs: list[Value], ys: list[Value], picks: list[int]) -> list[Value]:
+        order = ir.Constant(INTS, picks)
+        return [builder.shuffle_vector(x, y, order) for x, y in zip(xs, ys, strict=True)]
+
+    # In each quad, interleave the low two lanes of both vectors, or the high two.
+    low = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)]
+    high = [pick + 2 for pick in low]
+    sets = [rows[place::4] for place in range(4)]  # set i has row i of every four rows
     for _ in range(2):
-        zips = [[i // 4 * 4 + half + i % 4 // 2 + i % 2 * LANES for i in lanes] for half in (0, 2)]
-        pairs = [list(zip(fours[i], fours[i + 2], strict=True)) for i in range(2)]
-        fours = [shuffled(some, picks) for some in pairs for picks in zips]
-    for _ in range(groups.bit_length() - 1):
-        even, odd = ([i // 4 * 8 + i % 4 + side for i in lanes] for side in (0, 4))
-        pairs = [list(zip(four[::2], four[1::2], strict=True)) for four in fours]
-        fours = [shuffled(some, even) + shuffled(some, odd) for some in pairs]
-    return [fours[place][group] for group in range(groups) for place in range(4)]
+        sets = [shuffle(sets[i], sets[i + 2], picks) for i in range(2) for picks in (low, high)]
+    # Take the even quads of both vectors, or the odd ones.
+    even = [lane // 4 * 8 + lane % 4 for lane in range(LANES)]
+    odd = [pick + 4 for pick in even]
+    quads = LANES // 4
+    for _ in range(quads.bit_length() - 1):
+        sets = [shuffle(xs[::2], xs[1::2], even) + shuffle(xs[::2], xs[1::2], odd) for xs in sets]
+    return [sets[place][quad] for quad in range(quads) for place in range(4)]
 
 
-def emit_columns(b: Builder, source: Value, count: Value) -> list[Value]:
-    """The columns of a square. Rows past `count` repeat the last, so none is read out of bounds."""
-    at, step, rows = b.extract_value(source, 0), b.extract_value(source, 1), []
-    for i in range(1, LANES + 1):
-        at = opaque(b, at)  # or LLVM keeps every row's address, on the stack
-        rows.append(emit_load(b, at))
-        at = b.add(at, b.select(b.icmp_signed("<", I64(i), count), step, I64(0)))
-    return _emit_transposed_square(b, rows)
+def emit_columns(builder: Builder, square: Value, rows: Value) -> list[Value]:
+    """The first `LANES` columns of a float32 matrix, as vectors.
+
+    Past `rows`, the last row is repeated, so that nothing is read out of bounds.
+    """
+    at, row_stride, _, _ = cgutils.unpack_tuple(builder, square)
+    vectors = []
+    for row in range(LANES):
+        at = opaque(builder, at)  # or LLVM keeps every row's address, on the stack
+        vectors.append(emit_load(builder, at))
+        has_next = builder.icmp_signed("<", I64(row + 1), rows)
+        at = builder.add(at, builder.select(has_next, row_stride, I64(0)))
+    return _emit_transposed_square(builder, vectors)
 
 
 @primitive(types.void(i64, MATRIX, i64, f32))
-def _transpose_square(b: Builder, lanes: Value, source: Value, count: Value, factor: Value) -> None:
-    for i, line in enumerate(emit_columns(b, source, count)):
-        emit_store(b, b.add(lanes, I64(i * LINE)), b.fmul(line, emit_splat(b, factor)))
-
-
-@shared(i64, MATRIX, i64, i64, f32, MATRIX, i64)
-def pack(
-    lanes: int, source: Matrix, rows: int, columns: int, factor: float, via: Matrix, wishes: int
+def _transpose_square(
+    builder: Builder, lines: Value, square: Value, rows: Value, factor: Value
 ) -> None:
-    """Lay rows along the lanes, a line for each column. `via` is room for them as float32.
+    factors = emit_splat(builder, factor)
+    for line, column in enumerate(emit_columns(builder, square, rows)):
+        at = builder.add(lines, I64(line * LINE_BYTES))
+        emit_store(builder, at, builder.fmul(column, factors))
 
-    Meanwhile it grants `wishes`, unless that is 0.
+
+@shared
+def transpose_in(
+    lines: int,
+    source: Matrix,
+    rows: int,
+    columns: int,
+    factor: float,
+    staging: Matrix,
+    prefetches: int,
+) -> None:
+    """Copy `source * factor` to `lines`, with a line for each column and a lane for each row.
+
+    Rows that are not float32 vectors pass through `staging`. `prefetches` is a stack, or 0.
     """
-    for r in range(0, rows, LANES):
-        some, count = part(source, r, 0), min(rows - r, LANES)
+    for row in range(0, rows, LANES):
+        band = submatrix(source, row, 0)
+        height = min(rows - row, LANES)
         if not holds_vectors(source, columns):
-            stage(via, some, count, columns, 1.0)
-            some = via
-        for c in range(0, columns, LANES):
-            if wishes:
-                grant_some(wishes)
-            if count == LANES:
-                _transpose_square(lanes + c * LINE + 4 * r, part(some, 0, c), LANES, factor)
+            copy_in(staging, band, height, columns, factor=1.0)
+            band = staging
+        for column in range(0, columns, LANES):
+            if prefetches:
+                prefetch_some(prefetches)
+            target = cell(lines, column, row)
+            square = submatrix(band, 0, column)
+            if height == LANES:  # as a constant, it removes the checks for the last row
+                _transpose_square(target, square, LANES, factor)
             else:
-                _transpose_square(lanes + c * LINE + 4 * r, part(some, 0, c), count, factor)
-
-
-@inner
-def all_finite(m: Matrix, rows: int, columns: int) -> bool:
-    """For a float32 matrix whose rows hold whole vectors."""
-    found = splat(0.0)
-    for r in range(rows):
-        for c in range(0, columns, LANES):
-            found = probe(found, load(part(m, r, c).at))
-    return differs(found, splat(0.0)) == 0
-
-
-@inner
-def padded(columns: int) -> int:
-    return (columns + LANES - 1) & -LANES
-
-
-@inner
-def readable(source: Matrix, rows: int, columns: int, via: Matrix) -> Matrix:
-    """`source` itself if products read it well as it is, else a copy in `via`.
-
-    Rows that are far apart share a few sets of the cache, and push each other out.
-    """
-    if holds_vectors(source, columns) and source.row <= 2 * LINE:
-        return source
-    stage(via, source, rows, columns, 1.0)
-    return via
+                _transpose_square(target, square, height, factor)

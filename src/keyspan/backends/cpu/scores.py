@@ -1,30 +1,49 @@
-"""Passes over a block of scores in scratch: the cap, the bias, hiding and dropout.
+"""What happens to a block of scores in scratch between the matrix products.
 
-A pass covers `lines` lines, and in each of them `vectors` vectors from `lane` on. Each feature has
-its own pass, so that a call pays only for those that it uses.
+`modify_scores` is the one place where scaled dot products become scores, for the forward pass,
+decoding and the backward pass. `backpropagate_scores` is its derivative. Hiding, dropout and the
+sinks are here too. Each feature is a pass of its own over the block, so that one compiled kernel
+serves all calls, and a call pays only for the features that it uses.
 """
 
 import math
 from typing import NamedTuple
 
-from numba import types
-
 from keyspan.backends import dropout
-from keyspan.backends.cpu.blocks import BLOCK_TYPE, TILE_TYPE, Block, Tile
-from keyspan.backends.cpu.codegen import shared
-from keyspan.backends.cpu.functions import TOGETHER, exp, keep_factors, row_hashes, tanh
+from keyspan.backends.cpu.arguments import Arguments, rows_of
+from keyspan.backends.cpu.blocks import Block, Tile
+from keyspan.backends.cpu.codegen import Builder, Value, primitive, shared
+from keyspan.backends.cpu.dtypes import FLOAT32, load_first, store_first
 from keyspan.backends.cpu.host import LANES
-from keyspan.backends.cpu.job import JOB, Record, rows_of
-from keyspan.backends.cpu.matmul import ADD, OVERWRITE, matmul
-from keyspan.backends.cpu.matrix import LINE, Matrix, floats, pack, part
-from keyspan.backends.cpu.room import ROOM, Room, rows_in
+from keyspan.backends.cpu.matrix import (
+    LINE_BYTES,
+    Matrix,
+    cell,
+    copy_in,
+    element,
+    float_matrix,
+    submatrix,
+    transpose_in,
+)
+from keyspan.backends.cpu.scratch import Scratch, rows_in
 from keyspan.backends.cpu.simd import (
-    VECTOR,
+    ALL_LANES,
+    EXP_BATCH,
+    EXP_LIMIT,
+    FLOAT_BYTES,
+    FLOATS,
+    INT_BYTES,
+    INTS,
+    LANE_NUMBERS,
     Vector,
     choose,
+    constant,
     differs,
-    f32,
+    emit_splat_int32,
+    exp,
+    float_at,
     i64,
+    int_at,
     load,
     maximum,
     read_float,
@@ -32,157 +51,334 @@ from keyspan.backends.cpu.simd import (
     splat,
     splat_bits,
     store,
+    tanh,
+    vector,
+    whole_vectors,
     write_int,
 )
 from keyspan.backends.jit import inner
+from keyspan.backends.plan.layout import TILE, bit_range
 
-LOWEST = -3.4028234663852886e38  # float32's lowest finite number
-NEGATIVE_INFINITY, ZERO = 0xFF80_0000, 0  # as bits
-
-_mix = inner(dropout.mix)
-_LOW_BITS = dropout.LOW_BITS
+NEGATIVE_INFINITY, ZERO = 0xFF80_0000, 0  # as the bits of a float32, for `hide`
 
 
-class Area(NamedTuple):
+class Positions(NamedTuple):
+    """Which scores a block in scratch holds: ranges of heads, queries and keys of one sequence.
+
+    The score of head `head + h`, query `query + i` and key `key + j` is
+
+        in line `j` and lane `query % TILE + i`       where `keys_in_lanes` is 0, and `heads` is 1
+        in line `h * queries + i` and lane `j`        where it is 1, which is in decoding
+
+    The other lanes of the vectors that these touch hold any numbers, and are never used.
+    """
+
+    batch: int
+    head: int
+    heads: int
+    query: int
+    queries: int
+    key: int
+    keys: int
+    keys_in_lanes: int
+
+
+class Region(NamedTuple):
+    """The whole vectors that a pass covers: in the first `lines` lines, a range of lanes."""
+
     lines: int
     lane: int
-    vectors: int
-
-
-AREA = types.NamedUniTuple(i64, 3, Area)
+    end_lane: int
 
 
 @inner
-def area_of(block: Block) -> Area:
-    return Area(block.keys, block.lane, (block.rows + LANES - 1) // LANES)
+def positions_of(tile: Tile, block: Block) -> Positions:
+    return Positions(
+        batch=tile.batch,
+        head=tile.head,
+        heads=1,
+        query=tile.query + block.lane,
+        queries=block.rows,
+        key=block.key,
+        keys=block.keys,
+        keys_in_lanes=0,
+    )
 
 
 @inner
-def lanes_of(at: int, block: Block) -> Matrix:
-    """A block's own lanes of an area of lines."""
-    return floats(at + 4 * block.lane, LINE)
+def region_of(positions: Positions) -> Region:
+    if positions.keys_in_lanes:
+        return Region(positions.heads * positions.queries, 0, whole_vectors(positions.keys))
+    lane = positions.query % TILE
+    return Region(positions.keys, lane, lane + whole_vectors(positions.queries))
 
 
-@shared(i64, AREA, i64, i64, i64)
-def hide(scores: int, area: Area, words: int, step: int, bits: int) -> None:
-    """Write the float with these `bits` where a line's word has no bit."""
-    value, common = splat_bits(bits), -1
-    for line in range(area.lines):
-        common &= read_int(words + line * step)
-    for lane in range(area.lane, area.lane + area.vectors * LANES, LANES):
-        if ~common >> lane & (1 << LANES) - 1:
-            for line in range(area.lines):
-                at = scores + line * LINE + 4 * lane
-                store(at, choose(read_int(words + line * step) >> lane, load(at), value))
+@inner
+def block_region(block: Block) -> Region:
+    return Region(block.keys, block.lane, block.lane + whole_vectors(block.rows))
 
 
-@shared(i64, i64, AREA, f32)
-def cap(scores: int, bends: int, area: Area, softcap: float) -> None:
-    """Apply the softcap, and keep its derivative in `bends`."""
-    limit, one = splat(softcap), splat(1.0)
-    for line in range(area.lines):
-        for v in range(area.vectors):
-            at = line * LINE + 4 * area.lane + v * VECTOR
-            ratio = tanh(load(scores + at) / limit)
-            store(scores + at, ratio * limit)
-            store(bends + at, (one - ratio) * (one + ratio))
+@inner
+def block_lanes(lines: int, block: Block) -> Matrix:
+    """An area of lines as a matrix, from a block's first lane on."""
+    return float_matrix(float_at(lines, block.lane), LINE_BYTES)
 
 
-@shared(i64, i64, AREA)
-def add(target: int, terms: int, area: Area) -> None:
-    for line in range(area.lines):
-        for v in range(area.vectors):
-            at = line * LINE + 4 * area.lane + v * VECTOR
-            store(target + at, load(target + at) + load(terms + at))
+# Passes. Each argument that is an integer and has no other note is the address of a block.
 
 
-@shared(i64, i64, AREA)
-def multiply(target: int, factors: int, area: Area) -> None:
-    for line in range(area.lines):
-        for v in range(area.vectors):
-            at = line * LINE + 4 * area.lane + v * VECTOR
-            store(target + at, load(target + at) * load(factors + at))
+@shared
+def add(target: int, terms: int, region: Region) -> None:
+    for line in range(region.lines):
+        for lane in range(region.lane, region.end_lane, LANES):
+            at = cell(target, line, lane)
+            store(at, load(at) + load(cell(terms, line, lane)))
 
 
-@shared(i64, f32, AREA)
-def scale(target: int, factor: float, area: Area) -> None:
-    for lane in range(4 * area.lane, 4 * area.lane + area.vectors * VECTOR, VECTOR):
-        for at in range(target + lane, target + lane + area.lines * LINE, LINE):
+@shared
+def multiply(target: int, factors: int, region: Region) -> None:
+    for line in range(region.lines):
+        for lane in range(region.lane, region.end_lane, LANES):
+            at = cell(target, line, lane)
+            store(at, load(at) * load(cell(factors, line, lane)))
+
+
+@shared
+def scale(target: int, factor: float, region: Region) -> None:
+    for lane in range(region.lane, region.end_lane, LANES):
+        for line in range(region.lines):
+            at = cell(target, line, lane)
             store(at, load(at) * splat(factor))
 
 
-@inner
-def round_up(scores: int, lines: int) -> None:
-    """Add hidden scores to a column of vectors, until `exp_together` can take it in whole steps."""
-    for line in range(lines, (lines + TOGETHER - 1) & -TOGETHER):
-        store(scores + line * LINE, splat(-math.inf))
+@shared
+def hide(target: int, region: Region, bitmasks: int, bitmask_stride: int, bits: int) -> None:
+    """Write the float with these `bits` in each lane whose bit is clear in its line's bitmask."""
+    value = splat_bits(bits)
+    always_visible = -1
+    for line in range(region.lines):
+        always_visible &= read_int(bitmasks + line * bitmask_stride)
+    for lane in range(region.lane, region.end_lane, LANES):
+        if (always_visible >> lane) & ALL_LANES == ALL_LANES:
+            continue
+        for line in range(region.lines):
+            at = cell(target, line, lane)
+            visible = read_int(bitmasks + line * bitmask_stride) >> lane
+            store(at, choose(visible, load(at), value))
 
 
 @inner
-def hide_by_bias(room: Room, area: Area, words: int, step: int) -> tuple[bool, bool]:
-    """Put in `room.words` what both `words` and `room.bias` allow. Is any, and is all, visible?"""
-    hidden, every = splat(-math.inf), (-2 << area.vectors * LANES - 1) ^ -1
-    some, common = 0, every
-    for line in range(area.lines):
-        word, at = 0, room.bias + line * LINE + 4 * area.lane
-        for v in range(area.vectors):
-            word |= differs(load(at + v * VECTOR), hidden) << v * LANES
-        if words:
-            word &= read_int(words + line * step) >> area.lane
-        write_int(room.words + 8 * line, word << area.lane)
-        some, common = some | word, common & word
-    return some != 0, common == every
+def hide_in_block(target: int, block: Block, bits: int) -> None:
+    """`hide` for the cells that a tile's block hides, if there are any."""
+    if block.bitmasks:
+        hide(target, block_region(block), block.bitmasks, block.bitmask_stride, bits)
 
 
 @inner
-def with_bias(job: Record, room: Room, tile: Tile, block: Block) -> Block:
-    """Read a block's bias. The block returned hides its `-inf`, and has no keys if all is."""
-    key, keys, lane, rows, words, step, stretch = block
-    bias = part(rows_of(job.bias, tile.batch, tile.head, tile.row + lane), 0, key)
-    pack(room.bias + 4 * lane, bias, rows, keys, 1.0, rows_in(room, room.via, 0), 0)
-    some, every = hide_by_bias(room, area_of(block), words, step)
-    return Block(key, keys * some, lane, rows, room.words * (not every), 8, stretch)
+def pad_for_exp_batch(scores: int, lines: int, lane: int) -> None:
+    """Give one vector of lanes more lines of hidden scores, up to a multiple of `EXP_BATCH`."""
+    for line in range(lines, (lines + EXP_BATCH - 1) & -EXP_BATCH):
+        store(cell(scores, line, lane), splat(-math.inf))
+
+
+# From dot products to scores, and back
+
+
+@shared
+def _softcap(scores: int, derivative: int, region: Region, softcap: float) -> None:
+    limit = splat(softcap)
+    one = splat(1.0)
+    for line in range(region.lines):
+        for lane in range(region.lane, region.end_lane, LANES):
+            at = cell(scores, line, lane)
+            t = tanh(load(at) / limit)
+            store(at, t * limit)
+            store(cell(derivative, line, lane), (one - t) * (one + t))
 
 
 @inner
-def adjust(job: Record, room: Room, area: Area) -> None:
-    """Turn scaled dot products into scores."""
-    if job.softcap:
-        cap(room.scores, room.bends, area, job.softcap)
-    if job.bias.at:
-        add(room.scores, room.bias, area)
+def modify_scores(args: Arguments, scratch: Scratch, positions: Positions) -> None:
+    """Turn the scaled dot products in `scratch.scores` into scores, hidden ones included.
+
+    `load_bias` has been called for the same positions. The softcap's derivative is left in
+    `scratch.score_derivative`.
+    """
+    region = region_of(positions)
+    if args.softcap:
+        _softcap(scratch.scores, scratch.score_derivative, region, args.softcap)
+    if args.bias.address:
+        add(scratch.scores, scratch.bias, region)
 
 
 @inner
-def dots(
-    job: Record, room: Room, c: Matrix, a: Matrix, b: Matrix, rows: int, columns: int, dim: int
+def backpropagate_scores(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, key: int, keys: int
 ) -> None:
-    """`c = a @ b`, summed over a head in pieces: one long sum would round more."""
-    for d in range(0, dim, job.piece):
-        keep, depth = ADD if d else OVERWRITE, min(job.piece, dim - d)
-        matmul(c, part(a, 0, d), part(b, d, 0), rows, columns, depth, keep, False, room.wishes)
+    """Turn `scratch.d_scores` into the gradient of the scaled dot products.
+
+    It also adds to the gradients of what `modify_scores` read, for `keys` keys from `key` on: the
+    block's other keys belong to other tasks. Hidden cells may hold anything, before and after.
+    """
+    if args.d_bias.address and keys > 0:
+        hide_in_block(scratch.d_scores, block, ZERO)
+        _add_to_d_bias(args, scratch, tile, block, key, keys)
+    if args.softcap:
+        multiply(scratch.d_scores, scratch.score_derivative, block_region(block))
 
 
-@shared(JOB, ROOM, TILE_TYPE, BLOCK_TYPE)
-def draw_dropout(job: Record, room: Room, tile: Tile, block: Block) -> None:
-    """Put dropout's factor for each weight of a block in `room.keep`."""
-    head_hash = _mix((job.seed ^ (tile.batch * job.heads + tile.head)) & _LOW_BITS) ^ job.seed >> 32
-    head_hash, kept, threshold = _mix(head_hash), splat(job.dropout_rescale), job.dropout_threshold
-    key_hashes, keep = room.via, room.keep
-    for j in range(block.keys):
-        write_int(key_hashes + 8 * j, _mix(block.key + j + 1))
-    for lane in range(block.lane, block.lane + block.rows, LANES):
-        rows = row_hashes(head_hash, tile.row + lane)
-        for j in range(block.keys):
-            factors = keep_factors(rows, read_int(key_hashes + 8 * j), threshold, kept)
-            store(keep + j * LINE + 4 * lane, factors)
+# The bias
 
 
 @inner
-def inverse_total(job: Record, head: int, peak: Vector, total: Vector) -> Vector:
-    """One over the softmax's denominator, and 0 for a row that sees nothing."""
-    zero, whole = splat(0.0), total
-    if job.sinks:
-        excess = splat(read_float(job.sinks + 4 * head)) - peak
-        whole = total + exp(zero - maximum(splat(-88.0), zero - excess))
-    return choose(differs(total, zero), splat(1.0) / whole, zero)
+def load_bias(args: Arguments, scratch: Scratch, positions: Positions) -> None:
+    """Copy a block of the bias to `scratch.bias`, laid out as its scores are."""
+    queries, keys = positions.queries, positions.keys
+    for head in range(positions.heads):
+        rows = rows_of(args.bias, positions.batch, positions.head + head, positions.query)
+        bias = submatrix(rows, 0, positions.key)
+        if positions.keys_in_lanes:
+            target = float_matrix(cell(scratch.bias, head * queries, 0), LINE_BYTES)
+            copy_in(target, bias, queries, keys, factor=1.0)
+        else:
+            lines = float_at(scratch.bias, positions.query % TILE)
+            staging = rows_in(scratch, scratch.staging, 0)
+            transpose_in(lines, bias, queries, keys, factor=1.0, staging=staging, prefetches=0)
+
+
+@inner
+def bitmasks_with_bias(
+    scratch: Scratch, region: Region, bitmasks: int, bitmask_stride: int
+) -> tuple[bool, bool]:
+    """Write `scratch.bitmasks`: `bitmasks` (0 for none), less the cells whose bias is `-inf`.
+
+    Return whether any cell of the region is visible, and whether all are.
+    """
+    hidden = splat(-math.inf)
+    all_lanes = bit_range(region.lane, region.end_lane)
+    sometimes_visible = 0
+    always_visible = all_lanes
+    for line in range(region.lines):
+        visible = 0
+        for lane in range(region.lane, region.end_lane, LANES):
+            visible |= differs(load(cell(scratch.bias, line, lane)), hidden) << lane
+        if bitmasks:
+            visible &= read_int(bitmasks + line * bitmask_stride)
+        write_int(int_at(scratch.bitmasks, line), visible)
+        sometimes_visible |= visible
+        always_visible &= visible
+    return sometimes_visible != 0, always_visible == all_lanes
+
+
+@inner
+def with_bias(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> Block:
+    """Load a block's bias, if the call has one, and return a block that also hides its `-inf`.
+
+    That block has no keys if nothing in it is visible.
+    """
+    if not args.bias.address:
+        return block
+    load_bias(args, scratch, positions_of(tile, block))
+    any_visible, all_visible = bitmasks_with_bias(
+        scratch, block_region(block), block.bitmasks, block.bitmask_stride
+    )
+    return Block(
+        key=block.key,
+        keys=block.keys if any_visible else 0,
+        lane=block.lane,
+        rows=block.rows,
+        bitmasks=0 if all_visible else scratch.bitmasks,
+        bitmask_stride=INT_BYTES,
+        stretch=block.stretch,
+    )
+
+
+@shared
+def add_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
+    """`target += source`, in float32. Where the target broadcasts, the rows are summed first."""
+    together = rows if target.row_stride == 0 else 1
+    for first in range(0, rows, together):
+        for column in range(0, columns, LANES):
+            total = splat(0.0)
+            for row in range(first, first + together):
+                total = total + load(element(source, row, column))
+            at = element(target, first, column)
+            old = load_first(FLOAT32, at, FLOAT_BYTES, columns - column)
+            store_first(FLOAT32, at, old + total, columns - column)
+
+
+@inner
+def _add_to_d_bias(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, key: int, keys: int
+) -> None:
+    """Add the gradients of some keys' scores. They are transposed through `scratch.bias`."""
+    d_scores = submatrix(block_lanes(scratch.d_scores, block), key - block.key, 0)
+    staging = rows_in(scratch, scratch.staging, 0)
+    lanes = whole_vectors(block.rows)
+    transpose_in(scratch.bias, d_scores, keys, lanes, factor=1.0, staging=staging, prefetches=0)
+    d_bias = rows_of(args.d_bias, tile.batch, tile.head, tile.query + block.lane)
+    add_rows(submatrix(d_bias, 0, key), float_matrix(scratch.bias, LINE_BYTES), block.rows, keys)
+
+
+# Dropout, by the hash that `backends/dropout.py` defines
+
+_scramble = inner(dropout.scramble)
+
+
+def _emit_scramble(builder: Builder, x: Value) -> Value:
+    for shift, multiplier in dropout.ROUNDS:
+        x = builder.xor(x, builder.lshr(x, constant(shift, INTS)))
+        x = builder.mul(x, constant(multiplier, INTS))
+    return builder.xor(x, builder.lshr(x, constant(dropout.LAST_SHIFT, INTS)))
+
+
+@primitive(vector(i64, i64))
+def _row_hashes(builder: Builder, head_hash: Value, query: Value) -> Value:
+    """The hashes of consecutive rows, as the bits of a vector."""
+    rows = builder.add(emit_splat_int32(builder, query), LANE_NUMBERS)
+    hashes = _emit_scramble(builder, builder.xor(rows, emit_splat_int32(builder, head_hash)))
+    return builder.bitcast(hashes, FLOATS)
+
+
+@primitive(vector(vector, i64, i64, vector))
+def _keep_factors(
+    builder: Builder, row_hashes: Value, key_hash: Value, threshold: Value, rescale: Value
+) -> Value:
+    """`rescale` in the lanes whose weight is kept, and 0 in the others."""
+    both = builder.xor(builder.bitcast(row_hashes, INTS), emit_splat_int32(builder, key_hash))
+    draws = builder.lshr(_emit_scramble(builder, both), constant(1, INTS))
+    kept = builder.icmp_signed(">=", draws, emit_splat_int32(builder, threshold))
+    return builder.select(kept, rescale, constant(0.0))
+
+
+@shared
+def draw_dropout(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> None:
+    """Put dropout's factor for each weight of a block in `scratch.keep`."""
+    seed = read_int(args.seed.address)
+    head_hash = _scramble((seed ^ (tile.batch * args.heads + tile.head)) & dropout.LOW_BITS)
+    head_hash = _scramble(head_hash ^ (seed >> 32))
+    key_hashes = scratch.staging
+    for line in range(block.keys):
+        write_int(int_at(key_hashes, line), _scramble(block.key + line + 1))
+    threshold = args.dropout_threshold
+    rescale = splat(args.dropout_rescale)
+    keep = scratch.keep
+    for lane in range(block.lane, block.lane + block.rows, LANES):
+        row_hashes = _row_hashes(head_hash, tile.query + lane)
+        for line in range(block.keys):
+            key_hash = read_int(int_at(key_hashes, line))
+            store(cell(keep, line, lane), _keep_factors(row_hashes, key_hash, threshold, rescale))
+
+
+# Sinks
+
+
+@inner
+def inverse_sum(args: Arguments, head: int, row_max: Vector, row_sum: Vector) -> Vector:
+    """One over the softmax's denominator, with the head's sink. It is 0 for an empty row."""
+    zero = splat(0.0)
+    denominator = row_sum
+    if args.sinks.address:
+        sink = splat(read_float(float_at(args.sinks.address, head)))
+        below_max = maximum(splat(-EXP_LIMIT), row_max - sink)
+        denominator = row_sum + exp(zero - below_max)
+    return choose(differs(row_sum, zero), splat(1.0) / denominator, zero)

@@ -1,8 +1,8 @@
 """Running a kernel on PyTorch's threads.
 
 Numba's own `parallel=True` would reset PyTorch's thread count, load a second OpenMP runtime and
-kill forked workers. A kernel here is a C function that every thread calls with the same job, and
-that takes its share of the work from a counter in it.
+kill forked workers. A kernel here is a C function that every thread calls with the same arguments,
+and that takes its tasks from a counter in them.
 """
 
 import ctypes
@@ -17,11 +17,12 @@ import torch
 from keyspan.backends.process import FIRST_PROCESS
 
 _WORTH_A_TEAM = 200_000  # multiply-adds; waking the threads takes about as long
+_MOST_THREADS = 1024  # of the pool, which starts them only as they are needed
 
 
 @functools.cache
 def _openmp() -> Callable[..., None] | None:
-    """The entry to PyTorch's OpenMP team, where it has GNU's."""
+    """The function that runs a C function on PyTorch's OpenMP team, where that is GNU's."""
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -30,7 +31,8 @@ def _openmp() -> Callable[..., None] | None:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1024, "keyspan")  # threads start only as they are needed
+    """Python threads, for where there is no OpenMP team. Each process has its own."""
+    return ThreadPoolExecutor(_MOST_THREADS, "keyspan")
 
 
 @functools.cache
@@ -38,22 +40,27 @@ def _callable(address: int) -> Callable[[Any], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
 
-def team_size(work: int) -> int:
-    """All threads or one: OpenMP ends the threads that a smaller team leaves out."""
-    return torch.get_num_threads() if work >= _WORTH_A_TEAM else 1
+def team_size(multiply_adds: int, thread_count: int) -> int:
+    """All threads or one, since OpenMP ends the threads that a smaller team leaves out."""
+    return thread_count if multiply_adds >= _WORTH_A_TEAM else 1
 
 
-def run(kernel: Any, job: Any, threads: int, memory: object) -> None:
-    """Call `kernel(job)` on `threads` threads. `memory` owns all that the job points to."""
-    alone, team = _callable(kernel.address), _openmp()
+def run(kernel: Any, arguments: Any, threads: int, keep_alive: object) -> None:
+    """Call `kernel(arguments)` on each of `threads` threads, and wait for them all.
+
+    `keep_alive` owns the memory that the arguments point to.
+    """
+    on_this_thread = _callable(kernel.address)
     if threads == 1:
-        alone(job)
-    elif team is not None and os.getpid() == FIRST_PROCESS:
-        team(kernel.address, job, threads, 0)
+        on_this_thread(arguments)
+    elif os.getpid() == FIRST_PROCESS and (on_team := _openmp()):
+        on_team(kernel.address, arguments, threads, 0)
     else:
-        # Each holds the memory, since Ctrl-C may unwind this thread while they run.
+        # Each thread holds the memory, since Ctrl-C may unwind this one while they run.
         pool = _pool(os.getpid())
-        others = [pool.submit(lambda _: alone(job), memory) for _ in range(threads - 1)]
-        alone(job)
+        others = [
+            pool.submit(lambda _: on_this_thread(arguments), keep_alive) for _ in range(threads - 1)
+        ]
+        on_this_thread(arguments)
         for other in others:
             other.result()

@@ -1,126 +1,190 @@
-"""The steps that several passes over a tile share."""
+"""The matrix products of a tile and a block, as the forward and backward passes both need them.
 
-from keyspan.backends.cpu.blocks import Block, Tile, extent
-from keyspan.backends.cpu.job import Record, rows_of
-from keyspan.backends.cpu.matmul import OVERWRITE, matmul
+Scores are computed transposed, as `K @ Qᵀ`. The keys are then read in place, only the tile's
+queries are transposed, once, and a row's softmax stays within one lane.
+"""
+
+from keyspan.backends.cpu.arguments import Arguments, TensorRecord, rows_of
+from keyspan.backends.cpu.blocks import Block, Tile, key_range
+from keyspan.backends.cpu.matmul import ADD, OVERWRITE, bfloat16_matmul, matmul, pair_lines
 from keyspan.backends.cpu.matrix import (
     Matrix,
-    clear,
-    pack,
-    padded,
-    part,
-    readable,
+    as_float32,
+    copy_out,
+    fill_with_zeros,
+    submatrix,
+    transpose_in,
     transposed,
-    unstage,
 )
-from keyspan.backends.cpu.pairs import pair_dots, pair_lines
-from keyspan.backends.cpu.prefetch import wish
-from keyspan.backends.cpu.room import KEYS, Room, rows_in
+from keyspan.backends.cpu.prefetch import push_prefetch
 from keyspan.backends.cpu.scores import (
-    adjust,
-    area_of,
-    dots,
-    draw_dropout,
-    lanes_of,
-    multiply,
+    block_lanes,
+    block_region,
+    modify_scores,
+    positions_of,
     scale,
 )
+from keyspan.backends.cpu.scratch import BLOCK_KEYS, Scratch, rows_in
+from keyspan.backends.cpu.simd import whole_vectors
 from keyspan.backends.jit import inner
 
-
-@inner
-def keys_of(job: Record, room: Room, tile: Tile, block: Block, paired: int) -> Matrix:
-    """A block's keys: as they are for products in pairs, else as float32."""
-    keys = rows_of(job.k, tile.batch, tile.kv_head, block.key)
-    return keys if paired else readable(keys, block.keys, job.dim, rows_in(room, room.keys, 0))
+_PREFETCHED_KEYS = 4 * BLOCK_KEYS  # past these, the processor has noticed the stream by itself
 
 
 @inner
-def values_of(job: Record, room: Room, tile: Tile, block: Block, paired: int) -> Matrix:
-    values = rows_of(job.v, tile.batch, tile.kv_head, block.key)
-    via = rows_in(room, room.values, 0)
-    return values if paired else readable(values, block.keys, job.v_dim, via)
+def load_queries(args: Arguments, scratch: Scratch, tile: Tile) -> None:
+    """Transpose a tile's queries into `scratch.q_lines`, times the scale.
+
+    Scaled, they would no longer be bfloat16s, so for `bfloat16_dots` the scores are scaled instead.
+    """
+    queries = rows_of(args.q, tile.batch, tile.head, tile.query)
+    factor = 1.0 if args.bfloat16_dots else args.scale
+    staging = rows_in(scratch, scratch.staging, 0)
+    transpose_in(scratch.q_lines, queries, tile.rows, args.dim, factor, staging, prefetches=0)
+    if args.bfloat16_dots:
+        pair_lines(scratch.q_lines, args.dim, tile.rows)
 
 
 @inner
-def pack_queries(job: Record, room: Room, tile: Tile) -> None:
-    """Scaled, they would no longer be bfloat16s, so pairs leave that to `score`."""
-    queries, via = rows_of(job.q, tile.batch, tile.head, tile.row), rows_in(room, room.via, 0)
-    pack(room.query_lanes, queries, tile.rows, job.dim, 1.0 if job.paired else job.scale, via, 0)
-    if job.paired:
-        pair_lines(room.query_lanes, tile.rows, job.dim)
+def float32_keys(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> Matrix:
+    """A block's keys, in place or copied to `scratch.k_rows`."""
+    keys = rows_of(args.k, tile.batch, tile.kv_head, block.key)
+    return as_float32(keys, block.keys, args.dim, rows_in(scratch, scratch.k_rows, 0))
+
+
+@inner
+def float32_values(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> Matrix:
+    """A block's values, in place or copied to `scratch.v_rows`."""
+    values = rows_of(args.v, tile.batch, tile.kv_head, block.key)
+    return as_float32(values, block.keys, args.v_dim, rows_in(scratch, scratch.v_rows, 0))
+
+
+@inner
+def keys_for_dots(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> Matrix:
+    """A block's keys, in the dtype that `block_dots` takes."""
+    if args.bfloat16_dots:
+        return rows_of(args.k, tile.batch, tile.kv_head, block.key)
+    return float32_keys(args, scratch, tile, block)
+
+
+@inner
+def dots(
+    args: Arguments,
+    scratch: Scratch,
+    c: Matrix,
+    a: Matrix,
+    b: Matrix,
+    rows: int,
+    columns: int,
+    depth: int,
+) -> None:
+    """`c = a @ b`, summed in pieces of `args.dot_depth` terms."""
+    for start in range(0, depth, args.dot_depth):
+        matmul(
+            c,
+            submatrix(a, 0, start),
+            submatrix(b, start, 0),
+            rows=rows,
+            columns=columns,
+            depth=min(args.dot_depth, depth - start),
+            beta=ADD if start else OVERWRITE,
+            nan_safe=False,
+            prefetches=scratch.prefetches,
+        )
 
 
 @inner
 def block_dots(
-    job: Record, room: Room, target: int, rows: Matrix, lanes: int, block: Block, dim: int
+    args: Arguments,
+    scratch: Scratch,
+    block: Block,
+    target: int,
+    key_rows: Matrix,
+    tile_lines: int,
+    depth: int,
 ) -> None:
-    """The dot products of `rows`, one for each key of a block, with the tile's packed `lanes`."""
-    c, b = lanes_of(target, block), lanes_of(lanes, block)
-    if job.paired:
-        pair_dots(c, rows, b, block.keys, block.rows, dim, rows_in(room, room.via, 0), room.wishes)
+    """Write to the block `target` the dot products of a row for each key with a transposed tile."""
+    c = block_lanes(target, block)
+    b = block_lanes(tile_lines, block)
+    if args.bfloat16_dots:
+        staging = rows_in(scratch, scratch.staging, 0)
+        bfloat16_matmul(c, key_rows, b, block.keys, block.rows, depth, staging, scratch.prefetches)
     else:
-        dots(job, room, c, rows, b, block.keys, block.rows, dim)
+        dots(args, scratch, c, key_rows, b, block.keys, block.rows, depth)
 
 
 @inner
-def score(job: Record, room: Room, keys: Matrix, block: Block) -> None:
-    """A block's scores, hidden ones included, from the packed queries."""
-    block_dots(job, room, room.scores, keys, room.query_lanes, block, job.dim)
-    if job.paired:
-        scale(room.scores, job.scale, area_of(block))
-    adjust(job, room, area_of(block))
+def compute_scores(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, keys: Matrix
+) -> None:
+    """Write a block's scores, hidden ones included, to `scratch.scores`."""
+    block_dots(args, scratch, block, scratch.scores, keys, scratch.q_lines, args.dim)
+    if args.bfloat16_dots:
+        scale(scratch.scores, args.scale, block_region(block))
+    modify_scores(args, scratch, positions_of(tile, block))
 
 
 @inner
-def score_and_slope(job: Record, room: Room, tile: Tile, keys: Matrix, block: Block) -> None:
-    """A block's scores, and in `room.slopes` the gradients of its weights before dropout."""
-    values = values_of(job, room, tile, block, job.paired)
-    score(job, room, keys, block)
-    block_dots(job, room, room.slopes, values, room.upstream_lanes, block, job.v_dim)
-    if job.dropout_threshold >= 0:
-        draw_dropout(job, room, tile, block)
-        multiply(room.slopes, room.keep, area_of(block))
-
-
-@inner
-def make_ready(room: Room, rows: int, columns: int) -> None:
-    """`room.ready` rows of `room.result` hold sums. Start the others up to `rows` at zero."""
-    if rows > room.ready:
-        clear(rows_in(room, room.result, room.ready), rows - room.ready, padded(columns))
-        room.ready = rows
+def _start_rows(scratch: Scratch, rows: int, columns: int) -> None:
+    """Make the accumulator's first `rows` rows hold sums, by zeroing those that do not yet."""
+    if rows > scratch.started_rows:
+        unstarted = rows_in(scratch, scratch.accumulator, scratch.started_rows)
+        fill_with_zeros(unstarted, rows - scratch.started_rows, whole_vectors(columns))
+        scratch.started_rows = rows
 
 
 @inner
 def accumulate(
-    room: Room, weights: int, rows: Matrix, columns: int, block: Block, keep: int, marked: bool
+    scratch: Scratch,
+    block: Block,
+    weights: int,
+    key_rows: Matrix,
+    columns: int,
+    beta: int,
+    nan_safe: bool,
 ) -> None:
-    """Add a block's weighted `rows`, one for each of its keys, to `room.result`."""
+    """`accumulator = beta * accumulator + weights @ key_rows`, in the block's rows."""
     end = block.lane + block.rows
-    if block.lane >= room.ready:
-        make_ready(room, block.lane, columns)
-        room.ready, keep = end, OVERWRITE
-    make_ready(room, end, columns)
-    result, factors = rows_in(room, room.result, block.lane), transposed(lanes_of(weights, block))
-    matmul(result, factors, rows, block.rows, columns, block.keys, keep, marked, room.wishes)
+    if block.lane >= scratch.started_rows:  # no row of the block has a sum yet
+        _start_rows(scratch, block.lane, columns)
+        scratch.started_rows = end
+        beta = OVERWRITE
+    _start_rows(scratch, end, columns)
+    matmul(
+        rows_in(scratch, scratch.accumulator, block.lane),
+        transposed(block_lanes(weights, block)),
+        key_rows,
+        rows=block.rows,
+        columns=columns,
+        depth=block.keys,
+        beta=beta,
+        nan_safe=nan_safe,
+        prefetches=scratch.prefetches,
+    )
 
 
 @inner
-def write_result(room: Room, target: Matrix, rows: int, columns: int, factors: int) -> bool:
-    """Write `room.result`, times a factor for each row, and return whether it is finite."""
-    if room.ready < rows:
-        clear(part(target, room.ready, 0), rows - room.ready, columns)
-    return unstage(target, rows_in(room, room.result, 0), room.ready, columns, factors)
+def write_accumulator(
+    scratch: Scratch, target: Matrix, rows: int, columns: int, row_factors: int
+) -> bool:
+    """Write the accumulator, times a factor for each row. Return whether all is finite."""
+    started = scratch.started_rows
+    if started < rows:
+        fill_with_zeros(submatrix(target, started, 0), rows - started, columns)
+    return copy_out(target, rows_in(scratch, scratch.accumulator, 0), started, columns, row_factors)
 
 
 @inner
-def wish_for_keys(
-    job: Record, room: Room, k: Record, v: Record, tile: Tile, following: Tile
+def prefetch_keys(
+    args: Arguments, scratch: Scratch, k: TensorRecord, v: TensorRecord, tile: Tile, upcoming: Tile
 ) -> None:
-    """Ask for the first few rows of `k` and `v` that the following tile needs and this does not."""
-    key, end = extent(following)
-    if following.batch == tile.batch and following.kv_head == tile.kv_head:
-        key = max(key, extent(tile)[1])
-    keys = min(end - key, 4 * KEYS)
-    wish(room.wishes, rows_of(v, following.batch, following.kv_head, key), keys, job.v_dim)
-    wish(room.wishes, rows_of(k, following.batch, following.kv_head, key), keys, job.dim)
+    """Ask for the first rows of `k` and `v` that the upcoming tile needs and this one does not."""
+    key, end = key_range(upcoming)
+    if upcoming.batch == tile.batch and upcoming.kv_head == tile.kv_head:
+        _, read_until = key_range(tile)
+        key = max(key, read_until)
+    count = min(end - key, _PREFETCHED_KEYS)
+    values = rows_of(v, upcoming.batch, upcoming.kv_head, key)
+    keys = rows_of(k, upcoming.batch, upcoming.kv_head, key)
+    push_prefetch(scratch.prefetches, values, count, args.v_dim)
+    push_prefetch(scratch.prefetches, keys, count, args.dim)

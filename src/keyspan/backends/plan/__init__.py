@@ -1,34 +1,61 @@
-"""For each tile of queries, a list of what it sees. `layout` describes the arrays."""
+"""A mask's plan: for each tile of queries, the ranges of keys that a kernel must visit.
+
+`layout` describes the arrays, and `build` fills them.
+"""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.backends.plan.build import build
+from keyspan.backends.plan.build import Cells, SpanArrays, build
 from keyspan.backends.plan.layout import TILE
 from keyspan.mask import spans
 from keyspan.mask.arguments import on_host
 from keyspan.mask.spans import Array, Shape, Spans
 
 
-class Plan:
-    """The tiles, stretches and words of a mask of `shape`, on the host."""
+class PlanAddresses(NamedTuple):
+    """Where compiled code finds a plan's arrays."""
 
-    def __init__(self, shape: Shape, tiles: Array, stretches: Array, words: Array) -> None:
-        self.shape, self.tiles, self.stretches, self.words = shape, tiles, stretches, words
+    tiles: int
+    stretches: int
+    bitmasks: int
+    tiles_per_head: int
+    tiles_batch_stride: int  # in bytes, and 0 where the mask broadcasts
+    tiles_head_stride: int
+
+
+class Plan:
+    """The tiles, stretches and row bitmasks of a mask of `shape`, on the host."""
+
+    def __init__(self, shape: Shape, tiles: Array, stretches: Array, bitmasks: Array) -> None:
+        self.shape = shape
+        self.tiles = tiles
+        self.stretches = stretches
+        self.words = bitmasks
         self.tiles_per_head = (shape[2] + TILE - 1) // TILE
 
     @functools.cached_property
-    def addresses(self) -> list[int]:
-        return [array.ctypes.data for array in (self.tiles, self.stretches, self.words)]
+    def addresses(self) -> PlanAddresses:
+        batch, heads, _, _ = self.shape
+        head_stride = self.tiles_per_head * self.tiles.itemsize
+        return PlanAddresses(
+            tiles=self.tiles.ctypes.data,
+            stretches=self.stretches.ctypes.data,
+            bitmasks=self.words.ctypes.data,
+            tiles_per_head=self.tiles_per_head,
+            tiles_batch_stride=heads * head_stride if batch > 1 else 0,
+            tiles_head_stride=head_stride if heads > 1 else 0,
+        )
 
     @functools.cached_property
     def heaviest_first(self) -> Array:
         """The mask's sequences, in falling order of work."""
-        totals = self.tiles["work"][:: self.shape[1] * self.tiles_per_head]
-        return (totals[:-1] - totals[1:]).argsort()
+        work_before = self.tiles["work"][:: self.shape[1] * self.tiles_per_head]
+        return (work_before[:-1] - work_before[1:]).argsort()
 
 
 def plan_of(mask: Spans | Tensor, grain: int) -> Plan:
@@ -37,22 +64,29 @@ def plan_of(mask: Spans | Tensor, grain: int) -> Plan:
     Spans keep their plan. A 4-D bool tensor, which may change, is planned on every call.
     """
     if isinstance(mask, Spans):
-        return mask.cached(grain, functools.partial(_from_spans, mask, grain))
-    mask = on_host(mask)
+        return mask.cached(grain, functools.partial(_plan_spans, mask, grain))
+    return _plan_cells(on_host(mask), grain)
+
+
+def _plan_cells(mask: Tensor, grain: int) -> Plan:
     batch, heads, q_len, kv_len = mask.shape
-    shape = batch, heads, q_len, kv_len
-    if mask.stride(3) == 0 or not mask.numel():
+    batch_stride, head_stride, row_stride, key_stride = strides = mask.stride()
+    if key_stride == 0 or not mask.numel():
         return plan_of(spans.from_dense(mask.numpy()), grain)
-    extent = 1 + sum((size - 1) * step for size, step in zip(shape, mask.stride(), strict=True))
-    flat = mask.as_strided((extent,), (1,)).numpy().view(np.uint8)
-    return Plan(shape, *build(shape, grain, None, (flat, *mask.stride()[:3])))
+    shape = batch, heads, q_len, kv_len
+    last_cell = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    flat = mask.as_strided((last_cell + 1,), (1,)).numpy().view(np.uint8)
+    cells = Cells(flat, batch_stride, head_stride, row_stride)
+    return Plan(shape, *build(shape, grain, cells=cells))
 
 
-def _from_spans(mask: Spans, grain: int) -> Plan:
+def _plan_spans(mask: Spans, grain: int) -> Plan:
+    # Where each head repeats one row of many spans, that row's cells are quicker to read.
     if isinstance(mask, spans.Shared) and TILE * mask.count > mask.rows * mask.shape[3]:
         rows = mask.index.reshape(-1, mask.shape[2])
-        if (rows == rows[:, :1]).all():  # then one row of cells is less than a tile's spans
-            cells = spans.to_dense(spans.take(mask, 2, np.arange(1)))
-            return plan_of(torch.from_numpy(cells).expand(mask.shape), grain)
+        if (rows == rows[:, :1]).all():
+            first_rows = spans.to_dense(spans.take(mask, 2, np.arange(1)))
+            return _plan_cells(torch.from_numpy(first_rows).expand(mask.shape), grain)
     mask = spans.listed(mask)
-    return Plan(mask.shape, *build(mask.shape, grain, (mask.first, mask.starts, mask.ends), None))
+    arrays = SpanArrays(mask.first, mask.starts, mask.ends)
+    return Plan(mask.shape, *build(mask.shape, grain, spans=arrays))

@@ -1,33 +1,53 @@
-"""What a plan holds.
+"""What a plan holds: three arrays, of tiles, stretches and row bitmasks.
 
-A *tile* is 64 queries. A *stretch* is a range of keys and the range of a tile's rows that see some
-of them; a kernel computes it one *block* at a time. A *word* has bit `r` set where row `r` of the
-tile sees a key. Keys in no stretch are hidden from the whole tile.
+A *tile* is 64 consecutive queries of one head. A *stretch* is a range of keys, and the range of a
+tile's rows that see some of them. Keys in no stretch are hidden from the whole tile. A *row
+bitmask* belongs to one key, and has bit `r` set if row `r` of the tile sees it.
+
+With a grain of 16, the second tile of a causal mask has these stretches:
+
+    keys      rows     bitmasks
+    0:64      0:64     FULL: these rows see all these keys
+    64:80     0:64     one for each key
+    80:96     16:64    one for each key
+    96:112    32:64    one for each key
+    112:128   48:64    one for each key
 """
 
 import numpy as np
 
+from keyspan.backends.jit import inner
+
 TILE = 64
-TILE_WORK = 32 * TILE  # reading a tile's queries and writing its result, in cells
+# Work is counted in cells, which are pairs of a row and a key.
+TILE_WORK = 32 * TILE  # what reading a tile's queries and writing its result is worth
 
 # Tiles run over (batch, heads, queries). One more entry closes the last tile.
 TILE_FIELDS = np.dtype(
     [
-        ("stretch", np.int64),  # the tile's first stretch
-        ("work", np.int64),  # the cost of all tiles before it, in cells
+        ("stretch", np.int64),  # the index of the tile's first stretch
+        ("work", np.int64),  # the work of all tiles before it
     ]
 )
 
-# A tile's stretches rise and do not overlap.
+# A tile's stretches are in the order of their keys, and do not overlap.
 STRETCH_FIELDS = np.dtype(
     [
-        ("key", np.int64),
-        ("keys", np.int64),
+        ("key", np.int64),  # the first key
+        ("keys", np.int64),  # how many
         ("row", np.int64),  # `row` and `rows` are multiples of the grain, and may pass `q_len`
         ("rows", np.int64),
-        ("word", np.int64),  # key `key + j` has `words[word + j * step]`; FULL if all is visible
-        ("step", np.int64),  # 1, or 0 where the keys share one word
+        ("word", np.int64),  # key `key + j` has `bitmasks[bitmask + j * step]`; or FULL
+        ("step", np.int64),  # 1, or 0 where all keys have the same bitmask
     ]
 )
 
 FULL = -1
+
+
+@inner
+def bit_range(low: int, high: int) -> int:
+    """The int64 whose bits `low:high` are set, for `0 <= low < high <= 64`."""
+    from_low = -1 << low
+    from_high = -2 << (high - 1)  # a shift by 64 would be undefined
+    return from_low ^ from_high
