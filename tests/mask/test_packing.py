@@ -146,6 +146,16 @@ def test_one_row_of_positions_serves_every_sequence():
     assert packing.gather(torch.arange(3)[None]).tolist() == [[0, 1, 2, 0, 1]]
 
 
+def test_a_compiled_function_may_pack():
+    @torch.compile(backend="eager")
+    def doubled(ids):
+        packing = ks.pack(ks.padding(ids != 0, rows=True) & ks.causal(3), ids)
+        return packing.scatter(2 * packing.gather(ids))
+
+    for ids in torch.tensor([[[1, 2, 3], [1, 2, 0]], [[1, 0, 0], [4, 5, 6]]]):
+        assert torch.equal(doubled(ids), 2 * ids)
+
+
 PADDED = ks.valid_lengths([3, 2], 3, rows=True)
 
 

@@ -1,5 +1,6 @@
 """`record_weights`."""
 
+import copy
 import math
 
 import pytest
@@ -70,6 +71,16 @@ def test_recording_changes_no_result_and_ends_with_its_block():
     close(gradients(out, x), gradients(expected, x))
     assert not outer
     assert not inner
+
+
+def test_neither_a_recomputation_nor_a_copy_records():
+    module, x = MultiheadAttention(DIM, HEADS), tokens(KEEP)
+    with record_weights(module) as weights:
+        outs = [checkpoint(module, y, use_reentrant=False) for y in (x, x[:, :3])]
+        sum(out.sum() for out in outs).backward()
+        twin = copy.deepcopy(module)
+    assert weights[""].shape == (5, HEADS, 3, 3)
+    assert not twin._recordings
 
 
 def test_a_compiled_model_records():

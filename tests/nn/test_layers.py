@@ -159,6 +159,23 @@ def test_a_wrapper_cannot_drop_the_mask_of_gathered_or_cached_tokens(options):
         model(tokens(KEEP), **options)
 
 
+def test_a_wrapper_can_keep_its_mask_but_not_widen_the_batch():
+    model, kept = decoder(depth=1), []
+    model.layers[0] = Wrapper(model.layers[0], lambda mask: kept.append(mask) or mask)
+    model(tokens(KEEP), mask=ks.valid_lengths(4, 7, rows=True))
+    saved = pickle.loads(pickle.dumps(kept[0]))
+    assert type(saved) is ks.Mask
+    assert saved.equal(ks.valid_lengths(4, 7, rows=True) & ks.causal(7))
+    with pytest.raises(ValueError, match="5 sequences"):
+        kept[0] & ks.padding(KEEP[:3])
+
+
+def test_a_causal_layer_cannot_hide_in_an_encoder():
+    mixed = nn.Sequential(EncoderLayer(4, 1, 4), DecoderLayer(4, 1, 4))
+    with pytest.raises(ValueError, match="both causal and other"):
+        Encoder([mixed])
+
+
 def test_every_mode_gives_the_same_bits():
     model, x, memory = decoder(), tokens(KEEP), tokens(MEMORY_KEEP)
     expected = model(x, memory, **masks())

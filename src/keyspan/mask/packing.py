@@ -49,6 +49,8 @@ def pack(mask: Mask, ids: Ints | None = None) -> "Packing":
     ■ ■ · ■ ·
     · · · · ■
     """
+    if is_compiling():
+        return torch.compiler.disable(pack, reason="ks.pack reads the mask's values")(mask, ids)
     return Packing([mask], ids)
 
 

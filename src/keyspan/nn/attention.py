@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from keyspan import torch_internals
 from keyspan.mask.arguments import Ints, integer
 from keyspan.mask.core import Mask
 from keyspan.nn.cache import KVCache
@@ -142,7 +143,7 @@ class MultiheadAttention(nn.Module):
         if route.positions is not None and self.rotary is not None:
             rotated = self.rotary(q.transpose(1, 2), k.transpose(1, 2), route.positions)
             q, k = (part.transpose(1, 2).to(v.dtype) for part in rotated)
-        weights: list[Tensor] | None = [] if self._recordings else None
+        weights: list[Tensor] | None = [] if self._recordings and not _is_recomputing() else None
         out = route.attend(self, q, k, v, self.dropout if self.training else 0.0, weights)
         if weights:
             for recording, name in self._recordings:
@@ -189,6 +190,12 @@ class MultiheadAttention(nn.Module):
         """Return the rows of a joint weight or bias that make `q`, `k` and `v`."""
         return joint.split_with_sizes([self.dim, self.kv_dim, self.kv_dim])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the recordings out, so that a copy made inside `record_weights` is a plain one."""
+        state = super().__getstate__()
+        state.pop("_recordings", None)
+        return state
+
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.heads}, kv_heads={self.kv_heads}, dropout={self.dropout}"
 
@@ -223,6 +230,11 @@ def record_weights(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     finally:
         for _, module in found:
             module._recordings = tuple(r for r in module._recordings if r[0] is not recording)
+
+
+def _is_recomputing() -> bool:
+    """Return whether a checkpoint is running an earlier call again."""
+    return not torch_internals.is_compiling() and torch_internals.is_in_backward()
 
 
 def _parameter(wanted: bool, *shape: int) -> nn.Parameter | None:

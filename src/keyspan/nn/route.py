@@ -107,7 +107,13 @@ class Route(Mask):
         return self.queries.index is not None or self.keys.index is not None
 
     def __and__(self, other: Mask) -> "Route":
-        return self._with(Mask.__and__(self, other).to(CPU), self.depth)
+        narrowed = Mask.__and__(self, other).to(CPU)
+        if narrowed.shape[0] not in (1, self.queries.batch):
+            raise ValueError(
+                f"A mask of shape {other.shape} cannot narrow that of a call with "
+                f"{self.queries.batch} sequences. Give it that batch, or a batch of 1."
+            )
+        return self._with(narrowed, self.depth)
 
     def __rand__(self, other: Mask) -> "Route":
         return self & other
@@ -115,6 +121,10 @@ class Route(Mask):
     def to(self, *args: Any, **kwargs: Any) -> "Route":
         """Do nothing: a wrapper that moves a layer's arguments must not lose the route."""
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Save the plain mask, since the rest has no meaning outside this call."""
+        return Mask, (self._encoded, self.shape)
 
     def at(self, depth: int) -> "Route":
         """Return the route for a stack's layer. Each depth has its own keys in a cache."""

@@ -61,7 +61,13 @@ class Stack(nn.Module):
     def _unwrap(self, layer: nn.Module) -> Layer:
         if isinstance(layer, self._kind):
             return layer
-        for module in layer.modules():
+        inside = [module for module in layer.modules() if isinstance(module, Layer)]
+        if len({module.causal for module in inside}) > 1:
+            raise ValueError(
+                f"layers holds a {type(layer).__name__} with both causal and other layers in it. "
+                "Put each kind in a stack of its own."
+            )
+        for module in inside:
             if isinstance(module, self._kind):
                 return module
         name = f"ks.nn.{self._kind.__name__}"
