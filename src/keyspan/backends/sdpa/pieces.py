@@ -24,7 +24,9 @@ NO_LIMIT = -1
 FULL = (NO_LIMIT, NO_LIMIT)
 
 _MOST_PIECES = 65535  # they lie along an axis of the CUDA grid
+_MOST_SPANS_PER_ROW = 32  # a mask with more is too scattered to be worth a search for pieces
 _ROWS_PER_PIECE = 128  # the backward kernel pads its buffer for each piece by this many rows
+_FREE_PADDING = 2**14  # this many of those rows cost too little to count
 
 
 class Pieces(NamedTuple):
@@ -54,9 +56,10 @@ class _Rows(NamedTuple):
 def find_pieces(mask: Spans, batch: int, most_copies: int) -> list[Pieces] | None:
     """Return one or two calls that hold every row that sees something, or `None` if there are none.
 
-    The keys that a call gathers are at most `most_copies` times those of the batch.
+    The keys that a call gathers, and its padding, are at most `most_copies` times the batch.
     """
-    if mask.shape[1] > 1:
+    stored = mask.pool if isinstance(mask, spans.Shared) else mask
+    if mask.shape[1] > 1 or stored.count > _MOST_SPANS_PER_ROW * mask.rows + mask.shape[3]:
         return None
     mask = spans.expand(mask, (batch, *mask.shape[1:]))
     live = np.flatnonzero(spans.row_counts(mask))
@@ -120,11 +123,10 @@ def _one_call(mask: Spans, rows: _Rows, most_copies: int) -> Pieces | None:
     key_counts = ends[cu_queries[1:] - 1]
     cu_keys = np.append(0, key_counts.cumsum())
 
-    few_rows = 2**14  # this many cost too little to count
-    tokens = batch * max(q_len, kv_len)
+    padding = len(first_rows) * _ROWS_PER_PIECE
     if (
         len(first_rows) > _MOST_PIECES
-        or len(first_rows) * _ROWS_PER_PIECE > 32 * tokens + few_rows
+        or padding > max(most_copies * batch * max(q_len, kv_len), _FREE_PADDING)
         or cu_keys[-1] > min(most_copies * batch * kv_len, 2**31 - 1)
     ):
         return None
