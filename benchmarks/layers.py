@@ -76,16 +76,17 @@ class CachedByHand:
 
     def __init__(self, decoder, memory, slots):
         self.layers, self.length = decoder.layers, 0
-        self.own = torch.empty(len(self.layers), 2, len(memory), HEADS, slots, DIM // HEADS)
+        batch, _, self.dim = memory.shape
+        self.own = torch.empty(len(self.layers), 2, batch, HEADS, slots, self.dim // HEADS)
         self.memory = [
-            self.project(layer.multihead_attn, memory, slice(DIM, None)).contiguous()
+            self.project(layer.multihead_attn, memory, slice(self.dim, None)).contiguous()
             for layer in self.layers
         ]
 
     @staticmethod
     def project(module, x, rows):
         out = linear(x, module.in_proj_weight[rows], module.in_proj_bias[rows])
-        return out.unflatten(2, (-1, HEADS, DIM // HEADS)).permute(2, 0, 3, 1, 4)
+        return out.unflatten(2, (-1, HEADS, module.head_dim)).permute(2, 0, 3, 1, 4)
 
     @staticmethod
     def attend(module, q, k, v, causal=False):
@@ -99,20 +100,20 @@ class CachedByHand:
             own[:, :, :, start : self.length] = qkv[1:]
             keys = own[:, :, :, : self.length]
             x = layer.norm1(x + self.attend(layer.self_attn, qkv[0], *keys, causal=start == 0))
-            (q,) = self.project(layer.multihead_attn, x, slice(DIM))
+            (q,) = self.project(layer.multihead_attn, x, slice(self.dim))
             x = layer.norm2(x + self.attend(layer.multihead_attn, q, *memory))
             x = layer.norm3(x + layer.linear2(layer.linear1(x).relu()))
         return x
 
 
 @torch.inference_mode()
-def decoding(batch, prompt, steps=24, source=128):
+def decoding(batch, prompt, steps=24, source=128, dim=DIM):
     """A prompt, then one token at a time. `torch.nn` alone has to run the whole prefix again."""
     theirs = nn.TransformerDecoder(
-        nn.TransformerDecoderLayer(DIM, HEADS, HIDDEN, batch_first=True), 2
+        nn.TransformerDecoderLayer(dim, HEADS, 4 * dim, batch_first=True), 2
     ).eval()
     ours = ks.nn.Decoder.from_torch(theirs)
-    x, memory = torch.randn(batch, prompt + steps, DIM), torch.randn(batch, source, DIM)
+    x, memory = torch.randn(batch, prompt + steps, dim), torch.randn(batch, source, dim)
     chunks, future = x.split([prompt] + [1] * steps, 1), ~ks.causal(x.shape[1]).to_dense()[0, 0]
 
     def cached():
@@ -142,6 +143,7 @@ CASES = {
     "Encoder inference, unpadded": lambda: encoder_inference(WHOLE),
     "Decoder, 32 tokens then 24 steps, batch 1": lambda: decoding(1, 32),
     "Decoder, 32 tokens then 24 steps, batch 8": lambda: decoding(8, 32),
+    "The same, batch 1, 64 features": lambda: decoding(1, 32, dim=64),
 }
 
 

@@ -51,6 +51,7 @@ class Decoding:
     def __init__(self, rng):
         self.rng, self.cache = rng, KVCache()
         self.model = decoder(kv_heads=rng.choice([2, 4]), rotary=Rotary())
+        self.by_hand = rng.random() < 0.3
         self.x, self.memory = torch.randn(4, self.LENGTH, DIM), torch.randn(4, 5, DIM)
         self.positions = torch.randint(50, (4, self.LENGTH))
         self.memory_mask = random_mask(4, self.LENGTH, 5)
@@ -68,7 +69,15 @@ class Decoding:
     def call(self, size, model=None, memory=None):
         memory = self.memory if memory is None else memory
         options = self.mask, self.memory_mask, self.cache, self.positions
-        return in_steps(model or self.model, self.x, [size], memory, *options)
+        return in_steps(self.runner(model or self.model), self.x, [size], memory, *options)
+
+    def runner(self, model):
+        def layer_by_layer(x, memory, **options):
+            for layer in model.layers:
+                x = layer(x, memory, **options)
+            return x
+
+        return layer_by_layer if self.by_hand else model
 
     def step(self):
         start, size = self.cache.length, self.rng.choice([0, 1, 1, 2, 3])
@@ -83,7 +92,7 @@ class Decoding:
         real = cells.any(2) | cells.any(1)[:, rows]
         self.skipped[:, rows] = ~real
         masks = {"mask": self.mask, "memory_mask": self.memory_mask}
-        expected = self.model(self.x, self.memory, positions=self.positions, **masks)
+        expected = self.runner(self.model)(self.x, self.memory, positions=self.positions, **masks)
         close(out, expected[:, rows] * real[..., None])
 
     def reorder(self):
@@ -109,7 +118,7 @@ class Decoding:
             return
         wrong = [{"model": copy.deepcopy(self.model)}, {"memory": self.memory + 1}]
         with pytest.raises(ValueError, match=r"KVCache|rows=False"):
-            self.call(1, **self.rng.choice(wrong))
+            self.call(self.cache.length + 1, **self.rng.choice(wrong))
 
 
 @pytest.mark.parametrize("seed", range(40))

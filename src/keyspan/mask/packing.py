@@ -262,13 +262,15 @@ def _renumber_keys(
     shape: Sequence[int], source: Spans, rows: Array, origins: Array, keys_before: Array
 ) -> Spans:
     """The `rows` of `source`, where key `j` of row `r` becomes `keys_before[origins[r] + j]`."""
+    if source.single:
+        starts = keys_before[origins + source.starts[rows]]
+        ends = keys_before[origins + source.ends[rows]]
+        return spans.one_a_row(shape, starts.reshape(shape[:3]), ends.reshape(shape[:3]))
     picked = spans.listed(from_rows((*shape[:3], source.shape[3]), source, rows))
     owners = picked.owners()
     origins = origins[owners]
     starts = keys_before[origins + picked.starts]
     ends = keys_before[origins + picked.ends]
-    if picked.single:
-        return spans.one_a_row(shape, starts.reshape(shape[:3]), ends.reshape(shape[:3]))
     line_origins = owners * (shape[3] + 1)
     return merged(shape, line_origins + starts, line_origins + ends)
 
