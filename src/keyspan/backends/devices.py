@@ -35,6 +35,8 @@ def refuse_capture(device: torch.device) -> None:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which products on `device` keep their type."""
-    if not torch.amp.is_autocast_available(device.type):
+    if not (
+        torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    ):
         return contextlib.nullcontext()
     return torch.autocast(device.type, enabled=False)

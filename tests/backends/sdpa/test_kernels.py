@@ -156,7 +156,7 @@ EXPECTED = {
     "causal, dropout": ({"flash": 1}, {"flash": 1}, 47),
     "causal, odd dim": ({"flash": 1}, {"flash": 1}, 52),
     "padding": ({"varlen": 1}, {"efficient": 1}, 8),
-    "padding, dropout": ({"efficient": 1}, {"efficient": 1}, 72),
+    "padding, dropout": ({"efficient": 1}, {"efficient": 1}, 74),
     "left padding, causal": ({"varlen": 1}, {"efficient": 2}, 64),
     "right padding, causal": ({"varlen": 2}, {"efficient": 2}, 82),
     "documents": ({"varlen": 1}, {"efficient": 3}, 52),

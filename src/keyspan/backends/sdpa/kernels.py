@@ -93,10 +93,12 @@ def masked(problem: Problem, visible: Tensor | None) -> Tensor:
 
     # A CPU's kernels give zeros for a row that sees nothing. Others may give NaN, so there the
     # row is left to see all keys, and is zeroed afterwards.
-    empty_rows = ~_any(visible, 3)
-    in_empty_row = -math.inf if devices.platform(q.device) == "cpu" else 0
-    hidden_score = torch.where(empty_rows, in_empty_row, -math.inf).to(q.dtype)
-    addend = torch.where(visible, 0 if bias is None else bias, hidden_score[..., None])
+    empty_rows = ~visible.amax(3)  # `any` takes several times as long on a CPU
+    if bias is None and devices.platform(q.device) == "cpu":
+        addend = visible
+    else:
+        hidden_score = torch.where(empty_rows, 0, -math.inf).to(q.dtype)
+        addend = torch.where(visible, 0 if bias is None else bias, hidden_score[..., None])
 
     nan_rows = flat_rows = None
     if bias is not None:
@@ -107,14 +109,9 @@ def masked(problem: Problem, visible: Tensor | None) -> Tensor:
         shift = torch.where(largest.abs() > _LARGE_BIAS, largest, 0)
         addend = (addend - shift[..., None]).nan_to_num(nan=0, posinf=0, neginf=-math.inf)
 
-    visibility = Visibility(visible, visible.mT, empty_rows, unseen_keys=~_any(visible, 2))
+    visibility = Visibility(visible, visible.mT, empty_rows)
     kernel = functools.partial(_sdpa, problem)
     return nan_safety.attend(kernel, q, k, v, addend, visibility, nan_rows, flat_rows)
-
-
-def _any(cells: Tensor, axis: int) -> Tensor:
-    """`cells.any(axis)`, which on a CPU takes several times as long as this."""
-    return cells.amax(axis)
 
 
 def _sdpa(
@@ -132,7 +129,7 @@ def _sdpa(
         addend = _copy(addend.expand(-1, -1, -1, kv_len))
     if heads != kv_heads and not _takes_groups(q, k, v, addend):
         rows_alike = not is_causal and (addend is None or addend.shape[1:3] == (1, 1))
-        if rows_alike and q_len < kv_len:  # the group's heads can pass for more rows of one head
+        if rows_alike:  # the group's heads can pass for more rows of one head
             q = q.reshape(batch, kv_heads, -1, q.shape[3])
         else:
             k = k.repeat_interleave(heads // kv_heads, 1)

@@ -34,7 +34,6 @@ class Visibility(NamedTuple):
     keys_of_rows: Tensor
     rows_of_keys: Tensor
     empty_rows: Tensor | None = None  # they see nothing
-    unseen_keys: Tensor | None = None
 
 
 def attend(
@@ -50,7 +49,7 @@ def attend(
     """Return `kernel(q, k, v, addend)`, such that nothing passes where `visibility` hides.
 
     Args:
-        addend: What the kernel adds to the scores. It holds no NaN.
+        addend: What the kernel adds to the scores. It holds no NaN. A CPU also takes bools.
         nan_rows: Rows that give NaN whatever they see.
         flat_rows: Rows whose query is to count as zeros.
     """
@@ -63,8 +62,9 @@ def attend(
         nan_rows = _either(_not_finite(q) | sees_bad_key, nan_rows)
         zeroed_rows = _either(_either(nan_rows, empty_rows), flat_rows)
         zeroed_keys = bad_keys
-        if visibility.unseen_keys is not None:
-            zeroed_keys = bad_keys | ~_in_any_head(~visibility.unseen_keys, k.shape[1])
+        if visibility.rows_of_keys.dtype == torch.bool:  # ranges leave no key unseen
+            seen_keys = _in_any_head(visibility.rows_of_keys.amax(3), k.shape[1])
+            zeroed_keys = bad_keys | ~seen_keys
 
     trained = addend is not None and addend.requires_grad
     if not (torch.is_grad_enabled() and (trained or any(x.requires_grad for x in (q, k, v)))):
@@ -225,4 +225,13 @@ def _known_harmless(*tensors: Tensor) -> bool:
     if not _can_look(tensors[0]):
         return False
     limit = torch.finfo(sum_dtype(tensors[0].dtype)).max ** (1 / 3)
-    return all(torch.linalg.vector_norm(x.detach()).item() < limit for x in tensors)
+    return all(_norm(x.detach()) < limit for x in tensors)
+
+
+def _norm(x: Tensor) -> float:
+    """The Euclidean norm of all of `x`. BLAS, where it applies, takes half of PyTorch's time."""
+    if x.stride(1) < x.stride(2):
+        x = x.transpose(1, 2)
+    if x.itemsize > 2 and x.is_contiguous():
+        return math.sqrt(torch.dot(x.view(-1), x.view(-1)).item())
+    return torch.linalg.vector_norm(x).item()
