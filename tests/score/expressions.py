@@ -79,11 +79,13 @@ def score_function(source, tensors):
     """The function that returns `source`. It also takes whole tensors that broadcast."""
     # On whole tensors, `x[i][j]` would index the first axis twice.
     whole = source.replace("[batch][", "[batch, ").replace("[head][", "[head, ")
-    names = {"torch": torch, **tensors}
-    single, dense = (
-        eval(f"lambda score, batch, head, q_idx, kv_idx: {x}", names) for x in (source, whole)
-    )
-    return lambda score, *positions: (dense if score.shape else single)(score, *positions)
+
+    def score_mod(score, batch, head, q_idx, kv_idx):
+        names = {name: x.to(score.device) for name, x in tensors.items()}
+        names |= {"score": score, "batch": batch, "head": head, "q_idx": q_idx, "kv_idx": kv_idx}
+        return eval(whole if score.shape else source, {"torch": torch, **names})
+
+    return score_mod
 
 
 def on_dense(score_mod, scores):

@@ -92,14 +92,14 @@ def test_random_expressions_and_their_derivatives_equal_autograds(seed):
 
     positions, sums = (
         evaluation.all_positions(scores),
-        evaluation.zero_gradients(score_mod, trained),
+        evaluation.zero_gradients(score_mod.tensors, trained),
     )
     with torch.no_grad():
         result = evaluation.modify(score_mod, scores, positions, ALL)
         d_scores = evaluation.differentiate(score_mod, scores, positions, d_result, sums)
     close = {"rtol": 1e-6, "atol": 1e-6, "msg": lambda message: f"{source}\n{message}"}
     torch.testing.assert_close((result, d_scores, *sums.values()), (expected, *wanted), **close)
-    result, _ = evaluation.modify_for_autograd(score_mod, scores, ALL)
+    result = evaluation.modify_for_autograd(score_mod, scores, expected != -math.inf)
     found = torch.autograd.grad(result, leaves, d_result, materialize_grads=True)
     torch.testing.assert_close((result, *found), (expected, *wanted), **close)
 

@@ -1,15 +1,16 @@
 """Score functions in plain PyTorch, on any part of the scores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from keyspan.mask.encoding import untraced
 from keyspan.score.derivative import derivative_of
-from keyspan.score.form import ScoreMod, any_fault, fault_error, form_of
-from keyspan.score.steps import Step, ordered
+from keyspan.score.form import ScoreIndexError, ScoreMod, any_fault, fault_message, form_of
+from keyspan.score.steps import POSITIONS, Step, ordered
 
 
 class Positions(NamedTuple):
@@ -37,9 +38,13 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _widest_float(device: torch.device) -> torch.dtype:
-    """Also the type in which to add at indices: in float32, a CPU's threads add in any order."""
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64 where `device` has it. In float32, a CPU's threads add at indices in any order."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _inputs(scores: Tensor, positions: Positions) -> dict[str, Tensor]:
+    return {"score": scores, **dict(zip(POSITIONS, positions, strict=True))}
 
 
 def _evaluate(
@@ -47,73 +52,106 @@ def _evaluate(
     score_mod: ScoreMod,
     inputs: dict[str, Tensor],
     visible: Tensor | None = None,
-) -> list[Tensor]:
-    """The values of `outputs`. Given `visible`, autograd takes nothing from the other cells."""
-    steps, device = ordered(outputs), inputs["score"].device
-    last_use = {operand: step for step in steps for operand in step.operands}
+) -> Iterator[Tensor]:
+    """Yield the values of `outputs`. Given `visible`, autograd takes nothing from other cells.
+
+    A value may be as large as the scores, so each is dropped after its last use.
+    """
+    uses: dict[Step, int] = {}
+    for used in [*outputs, *[operand for step in ordered(outputs) for operand in step.operands]]:
+        uses[used] = uses.get(used, 0) + 1
     values: dict[Step, Tensor] = {}
-    for step in steps:
-        operands = [values[x] for x in step.operands]
-        if step.op in inputs:
-            value = inputs[step.op].to(step.dtype)
-        elif step.op == "constant":
-            value = torch.full((), step.value, dtype=step.dtype, device=device)
-        elif step.op == "int":
-            value = torch.full((), score_mod.ints[int(step.value)], dtype=step.dtype, device=device)
-        elif step.op == "float":
-            number = score_mod.floats[int(step.value)]
-            value = torch.full((), number, dtype=_widest_float(device), device=device)
-        elif step.op == "read":
-            value = _read(score_mod.tensors[int(step.value)], operands, visible is not None)
-        elif step.op == "cast":
-            value = operands[0].to(step.dtype)
-        else:
-            function = _FUNCTIONS[step.op] if step.op in _FUNCTIONS else getattr(torch, step.op)
-            value = function(*operands)
-        if visible is not None and step.op in ("score", "read") and value.is_floating_point():
-            value = torch.where(visible, value, value.detach())
-        values[step] = value
-        for operand in step.operands:
-            if last_use[operand] is step and operand not in outputs:
-                values.pop(operand, None)
-    return [values[step] for step in outputs]
+
+    def use(step: Step) -> Tensor:
+        uses[step] -= 1
+        return values[step] if uses[step] else values.pop(step)
+
+    for output in outputs:
+        for step in ordered([output], lambda step: step in values):
+            if step in values:
+                continue
+            operands = [use(x) for x in step.operands]
+            value = _compute(step, operands, score_mod, inputs, visible is not None)
+            if visible is not None and step.op in ("score", "read") and value.is_floating_point():
+                value = torch.where(visible, value, value.detach())
+            values[step] = value
+        yield use(output)
+
+
+def _compute(
+    step: Step,
+    operands: list[Tensor],
+    score_mod: ScoreMod,
+    inputs: dict[str, Tensor],
+    for_autograd: bool,
+) -> Tensor:
+    device = inputs["score"].device
+    if step.op in inputs:
+        return inputs[step.op].to(step.dtype)
+    if step.op == "constant":
+        return torch.full((), step.value, dtype=step.dtype, device=device)
+    if step.op == "int":
+        return torch.full((), score_mod.ints[int(step.value)], dtype=step.dtype, device=device)
+    if step.op == "float":
+        number = score_mod.floats[int(step.value)]
+        return torch.full((), number, dtype=widest_float(device), device=device)
+    if step.op == "read":
+        return _read(score_mod.tensors[int(step.value)], operands, for_autograd)
+    if step.op == "cast":
+        return operands[0].to(step.dtype)
+    function = _FUNCTIONS[step.op] if step.op in _FUNCTIONS else getattr(torch, step.op)
+    return function(*operands)
 
 
 def _read(tensor: Tensor, indices: list[Tensor], for_autograd: bool) -> Tensor:
     source = tensor
     if for_autograd and tensor.requires_grad:
-        source = tensor.to(_widest_float(tensor.device))
+        source = tensor.to(widest_float(tensor.device))
     # An index without axes would be read on the host.
     return source[tuple(torch.atleast_1d(x) for x in indices)].to(tensor.dtype)
 
 
-def modify(score_mod: ScoreMod, scores: Tensor, positions: Positions, visible: Tensor) -> Tensor:
+@untraced(lambda visible, *_: torch.empty_like(visible))
+def _unless_faulty(visible: Tensor, faulty: Tensor, message: str) -> Tensor:
+    """A copy of `visible`, so that no tracer drops the check. It raises if any cell is `faulty`."""
+    if not faulty.is_meta and faulty.any():
+        raise ScoreIndexError(message)
+    return visible.clone()
+
+
+def modify(
+    score_mod: ScoreMod, scores: Tensor, positions: Positions, visible: Tensor | None
+) -> Tensor:
     """The function of `scores`, and `-inf` in the cells that are not `visible`."""
     form = form_of(score_mod.record)
     fault = any_fault(form)
     outputs = [form.result] if fault is None else [form.result, fault]
-    result, *faults = _evaluate(outputs, score_mod, {"score": scores, **positions._asdict()})
-    if faults and (faults[0] & visible).any():
-        raise fault_error(score_mod)
+    result, *faults = _evaluate(outputs, score_mod, _inputs(scores, positions))
+    if visible is None:
+        visible = scores.new_ones((), dtype=torch.bool)
+    if faults:
+        faulty = faults[0] & visible if scores.numel() else scores.bool()
+        visible = _unless_faulty(visible, faulty, fault_message(score_mod))
     return torch.where(visible, result.to(scores.dtype).expand_as(scores), -math.inf)
 
 
-def modify_for_autograd(
-    score_mod: ScoreMod, scores: Tensor, visible: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The function of whole scores, and the cells that it leaves visible."""
-    positions = all_positions(scores)
+def visible_after(score_mod: ScoreMod, scores: Tensor, visible: Tensor) -> Tensor:
+    """Which of the `visible` cells of whole scores the function does not hide."""
     detached = score_mod._replace(tensors=[x.detach() for x in score_mod.tensors])
-    visible = modify(detached, scores.detach(), positions, visible) != -math.inf
-    inputs = {"score": scores, **positions._asdict()}
+    return modify(detached, scores, all_positions(scores), visible) != -math.inf
+
+
+def modify_for_autograd(score_mod: ScoreMod, scores: Tensor, visible: Tensor) -> Tensor:
+    """The function of whole scores, in operations that PyTorch can differentiate."""
+    inputs = _inputs(scores, all_positions(scores))
     (result,) = _evaluate([form_of(score_mod.record).result], score_mod, inputs, visible)
-    return torch.where(visible, result.to(scores.dtype), -math.inf), visible
+    return torch.where(visible, result.to(scores.dtype), -math.inf)
 
 
-def zero_gradients(score_mod: ScoreMod, trained: Sequence[int]) -> dict[int, Tensor]:
+def zero_gradients(tensors: Sequence[Tensor], trained: Sequence[int]) -> dict[int, Tensor]:
     """For the tensors with these numbers, sums to which `differentiate` can add."""
-    tensors = {number: score_mod.tensors[number] for number in trained}
-    return {n: x.new_zeros(x.shape, dtype=_widest_float(x.device)) for n, x in tensors.items()}
+    chosen = {number: tensors[number] for number in trained}
+    return {n: x.new_zeros(x.shape, dtype=widest_float(x.device)) for n, x in chosen.items()}
 
 
 def differentiate(
@@ -128,17 +166,17 @@ def differentiate(
     `d_result` must be 0 in hidden cells, and so is what comes back.
     """
     derivative = derivative_of(score_mod.record, tuple(d_tensors))
-    outputs = [derivative.d_score]
-    for read, d_read in derivative.d_reads.items():
-        outputs += [d_read, *read.operands]
-    inputs = {"score": scores, "d_result": d_result, **positions._asdict()}
-    values = dict(zip(outputs, _evaluate(outputs, score_mod, inputs), strict=True))
-    for read, d_read in derivative.d_reads.items():
-        total = d_tensors[int(read.value)]
+    outputs = [x for read, d_read in derivative.d_reads.items() for x in (d_read, *read.operands)]
+    inputs = _inputs(scores, positions) | {"d_result": d_result}
+    values = _evaluate([*outputs, derivative.d_score], score_mod, inputs)
+    for read in derivative.d_reads:
+        total, terms = d_tensors[int(read.value)], next(values)
         if read.operands:
-            indices = torch.broadcast_tensors(*[torch.atleast_1d(values[x]) for x in read.operands])
-            terms = values[d_read].sum_to_size(indices[0].shape)
+            indices = torch.broadcast_tensors(
+                *[torch.atleast_1d(next(values)) for _ in read.operands]
+            )
+            terms = terms.sum_to_size(indices[0].shape)
             total.index_put_(indices, terms.to(total.dtype), accumulate=True)
         else:
-            total += values[d_read].sum()
-    return values[derivative.d_score].to(d_result.dtype).expand_as(d_result)
+            total += terms.sum()
+    return next(values).to(d_result.dtype).expand_as(d_result)

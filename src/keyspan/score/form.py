@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from keyspan.score.steps import POSITIONS, Step, apply, constant, where
+from keyspan.torch_internals import is_compiling
 
 
 class ScoreMod(NamedTuple):
@@ -38,11 +39,18 @@ class ScoreIndexError(IndexError, ValueError):
 
 def fault_error(score_mod: ScoreMod) -> ScoreIndexError:
     """The error for a fault in a visible cell."""
-    shapes = ", ".join(str(tuple(x.shape)) for x in score_mod.tensors if x.ndim)
-    causes = [f"has an index out of range (it reads tensors of shape {shapes})"] if shapes else []
+    return ScoreIndexError(fault_message(score_mod))
+
+
+def fault_message(score_mod: ScoreMod) -> str:
+    indexed = [x for x in score_mod.tensors if x.ndim]
+    causes = ["has an index out of range"] if indexed else []
+    if indexed and not is_compiling():  # naming a size would fix it in the graph
+        shapes = ", ".join(str(tuple(x.shape)) for x in indexed)
+        causes[0] += f" (it reads tensors of shape {shapes})"
     if any(f"{op} " in score_mod.record for op in _DIVISIONS) or not causes:
         causes.append("divides an integer by zero")
-    return ScoreIndexError(
+    return (
         f"score_mod {' or '.join(causes)} in a visible cell. "
         "Clamp that value, or hide the cell with the mask."
     )
@@ -182,14 +190,21 @@ class _Reader:
         return functools.reduce(Step.__add__, sums)
 
 
-@functools.lru_cache(maxsize=256)
 def form_of(record: str) -> Form:
     """The steps of a record, whose first line is the score and whose last is the result."""
+    # The compiler would warn of the cache.
+    return _parse(record) if torch.compiler.is_dynamo_compiling() else _parse_once(record)
+
+
+def _parse(record: str) -> Form:
     reader = _Reader()
     for line in record.split(";"):
         op, dtype, *numbers = line.split()
         reader.lines.append(reader.step(op, getattr(torch, dtype), [int(x) for x in numbers]))
     return Form(reader.lines[0], reader.lines[-1], tuple(reader.faults))
+
+
+_parse_once = functools.cache(_parse)
 
 
 def any_fault(form: Form) -> Step | None:

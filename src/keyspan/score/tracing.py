@@ -406,7 +406,8 @@ _NAMED: dict[str, Callable[..., Value]] = {
     "masked_fill": lambda trace, input, mask, value: _where(
         trace, mask, _full_like(trace, input, value), input
     ),
-    "to type type_as": _to,
+    "to type_as": _to,
+    "type": _cast,
     "float": _cast_to(torch.float32),
     "double": _cast_to(torch.float64),
     "half": _cast_to(torch.float16),
@@ -499,6 +500,8 @@ def _call_on_tokens(function: ScoreFunction, inputs: list[Value]) -> Any:
 
 def trace(function: ScoreFunction, dtype: torch.dtype, device: torch.device) -> ScoreMod:
     """What `function` does to scores of `dtype`, with the tensors and numbers that it has now."""
+    if isinstance(function, ScoreMod):  # `keyspan.distributed` traces first, to wrap the tensors
+        return function
     if not callable(function):
         raise TypeError(
             f"score_mod is a {type(function).__name__}. Pass a function of "
