@@ -7,6 +7,7 @@ import torch
 
 import keyspan as ks
 from tests import gpus
+from tests.interpreter import require_triton
 
 SUMMED_IN_FLOAT32 = [torch.float32, torch.bfloat16, torch.float16]
 EVERY_DTYPE = [*SUMMED_IN_FLOAT32, torch.float64]
@@ -45,7 +46,7 @@ def backend(request, device):
     if request.param not in DTYPES[device.type]:
         pytest.skip(f"{request.param} does not run on {device}")
     if request.param == "triton":
-        pytest.importorskip("triton")
+        require_triton()
     with gpus.pretend("cuda") if request.param == "sdpa as on cuda" else contextlib.nullcontext():
         yield request.param
 

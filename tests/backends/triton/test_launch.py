@@ -1,27 +1,19 @@
 """The Triton back end, beyond the contract suite. `--device cuda` runs this on a GPU."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 
 import keyspan as ks
-from tests.support import assert_matches_reference, qkv, results, run_python, same_bits
+from keyspan.backends import upload
+from tests.support import assert_matches_reference, results, run_python, same_bits
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 attend = functools.partial(ks.attention, backend="triton")
-
-
-@pytest.fixture
-def draw(device):
-    """Like `qkv`, in float16 unless told otherwise: its blocks are the largest, and the fewest."""
-
-    def tensors(*sizes, dtype=torch.float16, **more):
-        return {name: x.to(device) for name, x in qkv(*sizes, dtype, **more).items()}
-
-    return tensors
 
 
 def test_runs_of_every_kind_on_every_level_of_the_tree(draw):
@@ -67,21 +59,36 @@ def test_offsets_past_32_bits(draw, device):
 
 
 def test_a_mask_is_uploaded_once_for_each_pass(draw, monkeypatch):
-    from keyspan.backends.triton import tables
-
-    sent, upload, mask = [], tables.upload, ks.causal(20)
-    monkeypatch.setattr(tables, "upload", lambda *args: sent.append(args) or upload(*args))
+    copies, mask = mock.Mock(wraps=upload.upload), ks.causal(20)
+    monkeypatch.setattr(upload, "upload", copies)
     for heads in (1, 2):
         results(attend, draw(1, heads, 20, 20, 16), mask=mask)
-    assert len(sent) == 2
+    assert copies.call_count == 2
 
 
-def test_a_bool_mask_on_the_device_is_not_planned(draw, device, monkeypatch):
+def test_a_bool_mask_on_the_device_stays_there(draw, device, monkeypatch):
     tensors, cells = draw(1, 1, 20, 140, 16), torch.rand(1, 1, 20, 140, device=device) < 0.5
     cells[..., 64:128] = False
-    results(attend, tensors, mask=~cells)
     monkeypatch.setattr("keyspan.backends.triton.block_plan.plan_of", None)
     assert_matches_reference(attend, tensors, mask=cells)
+
+
+def test_only_programs_that_met_a_nan_do_their_work_again(draw, monkeypatch):
+    from keyspan.backends.triton import forward_kernels
+
+    if not triton.knobs.runtime.interpret:
+        pytest.skip("only the interpreter's calls can be counted")
+    tensors, working = draw(1, 2, 70, 70, 16), mock.Mock(wraps=forward_kernels.read_plan)
+    monkeypatch.setattr(forward_kernels, "read_plan", working)
+    tensors["v"][0, 1, 69] = torch.nan
+    attend(**tensors, mask=ks.causal(70))
+    assert working.call_count == 4 + 1
+
+
+def test_more_programs_than_a_launch_takes_are_refused(draw, monkeypatch):
+    monkeypatch.setattr("keyspan.backends.triton.launch._MOST_PROGRAMS", 3)
+    with pytest.raises(ValueError, match=r"4 programs.*fewer sequences"):
+        attend(**draw(4, 1, 20, 20, 16))
 
 
 def test_it_runs_under_torch_compile(draw):

@@ -11,11 +11,12 @@ Each kernel computes the weights of its blocks again, from the saved `row_max` a
     kernel      a program owns      and sums                    over
     queries     a block of rows     d_q += d_qk @ k             the runs of its tile
     keys        a block of keys     d_k += d_qkᵀ @ q            the tiles of its column, in each
-                                    d_v += probsᵀ @ d_out       query head of its group
+                                    d_v += probsᵀ @ d_out       query head that reads them
     bias        a block of cells    d_bias += d_scores          the heads that share the block
 
 `queries_kernel` runs first, since it also writes `delta` for the others. There is no scratch: each
-sum stays in registers until it is complete.
+sum stays in registers until it is complete. The first two kernels are each followed by the second
+launch that `nan_safe` describes.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from keyspan.backends.triton.blocks import (
     Strided,
     ceil_div,
     cell_pointers,
+    consecutive,
     keys_by_rows,
     load_vectors,
     padded,
@@ -37,13 +39,13 @@ from keyspan.backends.triton.blocks import (
     store_vectors,
 )
 from keyspan.backends.triton.forward_kernels import row_offsets, rows_of_program
+from keyspan.backends.triton.nan_safe import add_weighted, all_finite, flag_pointer
 from keyspan.backends.triton.scores import (
     Operands,
-    add_weighted,
     block_scores,
     dot,
     dropout_factors,
-    visible_cells,
+    exp,
 )
 from keyspan.backends.triton.tables import (
     TILE,
@@ -58,6 +60,7 @@ from keyspan.backends.triton.tables import (
     read_run,
     read_tree,
     runs_of_row,
+    visible_cells,
 )
 
 _FEW_KEYS = tl.constexpr(contract.few_keys(TILE.value))
@@ -92,10 +95,10 @@ class LoadedKeys(NamedTuple):
 
 
 class BlockGradients(NamedTuple):
-    """The matrices of one block, which are all 0 where it is hidden."""
+    """The matrices of one block. A hidden cell holds 0, or NaN if an input was not finite."""
 
     probs: tl.tensor
-    d_scores: tl.tensor
+    d_scores: tl.tensor  # always 0 where hidden, since no second launch mends its sums
     d_qk: tl.tensor  # without the factor `scale`, which is applied once to each finished sum
     visible: tl.tensor
 
@@ -160,15 +163,11 @@ def _block_gradients(
         qk = dot(rows.q, tl.trans(keys.k))
         d_probs = dot(rows.d_out, tl.trans(keys.v))
     scored = block_scores(operands, block, qk, visible, MASKED)
-    p = tl.exp(scored.scores - tl.expand_dims(rows.row_max, KEY_AXIS))
+    p = exp(scored.scores - tl.expand_dims(rows.row_max, KEY_AXIS))
     probs = p * tl.expand_dims(rows.inv_sum, KEY_AXIS) * dropout_factors(operands, block)
     d_scores = probs * d_probs - p * tl.expand_dims(rows.baseline, KEY_AXIS)
     d_qk = d_scores * scored.derivative
-    if MASKED:
-        # `p` is 0 in a hidden cell, but what it was multiplied by may be NaN.
-        probs = tl.where(scored.visible, probs, 0.0)
-        d_scores = tl.where(scored.visible, d_scores, 0.0)
-        d_qk = tl.where(scored.visible, d_qk, 0.0)
+    d_scores = tl.where(scored.visible, d_scores, 0.0)
     return BlockGradients(probs=probs, d_scores=d_scores, d_qk=d_qk, visible=scored.visible)
 
 
@@ -186,20 +185,22 @@ def _sum_over_run(
     """Add a run's `d_qk @ k` to `acc`. If `acc` has one number a row, add its `d_scores`."""
     kv_head = rows.head // operands.group
     for step in range(ceil_div(run.end - run.start, CONFIG.keys)):
-        index = run.start + step * CONFIG.keys + tl.arange(0, CONFIG.keys)
-        in_bounds = (index < plan.kv_len) | (not MASKED)
-        keys = Positions(batch=rows.batch, head=kv_head, index=index, in_bounds=in_bounds)
+        first_key = run.start + step * CONFIG.keys
+        keys = consecutive(
+            rows.batch, kv_head, first_key, plan.kv_len if MASKED else None, CONFIG.keys
+        )
         block = rows_by_keys(rows, keys)
-        visible = visible_cells(operands, plan, run, block, MASKED)
-        if operands.bool_mask is None or tl.max(visible.to(tl.int32)) > 0:
-            loaded_keys = _load_keys(operands, keys, CONFIG)
-            gradients = _block_gradients(
-                operands, block, visible, loaded_rows, loaded_keys, MASKED, KEY_AXIS=1
+        visible = visible_cells(plan, run, block, MASKED)
+        loaded_keys = _load_keys(operands, keys, CONFIG)
+        gradients = _block_gradients(
+            operands, block, visible, loaded_rows, loaded_keys, MASKED, KEY_AXIS=1
+        )
+        if len(acc.shape) == 1:
+            acc += tl.sum(gradients.d_scores, 1)
+        else:
+            acc = add_weighted(
+                acc, gradients.d_qk, loaded_keys.k, gradients.visible, CONFIG.nan_safe
             )
-            if len(acc.shape) == 1:
-                acc += tl.sum(gradients.d_scores, 1)
-            else:
-                acc = add_weighted(acc, gradients.d_qk, loaded_keys.k, gradients.visible, MASKED)
     return acc
 
 
@@ -252,32 +253,41 @@ def queries_kernel(
     plan_table: tl.tensor,
     inputs: BackwardInputs,
     d_q: Strided,
+    finite_flags: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
     """Compute `delta` and `d_q` for one block of one head's rows."""
     operands, inputs = operands, inputs  # see Strided
+    if CONFIG.nan_safe and tl.load(flag_pointer(finite_flags)):
+        return
     plan = read_plan(plan_table)
-    rows, first_row = rows_of_program(operands, plan, CONFIG)
-    first_run, end_run = runs_of_row(plan, rows.batch, rows.head, first_row)
-    delta = _compute_delta(operands, plan, inputs, rows, first_run, end_run, CONFIG)
-    tl.store(inputs.delta + row_offsets(operands, plan, rows), delta, mask=rows.in_bounds)
+    rows = rows_of_program(operands, plan, CONFIG)
+    first_run, end_run = runs_of_row(plan, rows.batch, rows.head, rows.first)
+    if CONFIG.nan_safe:
+        loaded = _load_rows(operands, plan, inputs, rows, CONFIG)
+    else:
+        delta = _compute_delta(operands, plan, inputs, rows, first_run, end_run, CONFIG)
+        tl.store(inputs.delta + row_offsets(operands, plan, rows), delta, mask=rows.in_bounds)
+        loaded = _load_rows(operands, plan, inputs, rows, CONFIG, delta)
 
-    loaded = _load_rows(operands, plan, inputs, rows, CONFIG, delta)
     acc = tl.full((CONFIG.rows, padded(CONFIG.dim)), 0, tl.float32)
     for number in range(first_run, end_run):
         run = read_run(plan, number)
-        if operands.bias is None and operands.bool_mask is None and is_full(run):
+        if not CONFIG.nan_safe and is_full(run):
             acc = _sum_over_run(operands, plan, run, rows, loaded, acc, CONFIG, MASKED=False)
         else:
             acc = _sum_over_run(operands, plan, run, rows, loaded, acc, CONFIG, MASKED=True)
     store_vectors(d_q, rows, acc * operands.scale, CONFIG.dim)
+    if not CONFIG.nan_safe:
+        tl.store(flag_pointer(finite_flags), all_finite(acc))
 
 
 class KeysTask(NamedTuple):
-    """A program's keys, and the query head whose rows it is summing over."""
+    """A program's keys, and the sequence and query head whose rows it is summing over."""
 
     keys: Positions
     loaded: LoadedKeys
+    batch: tl.tensor
     head: tl.tensor
 
 
@@ -298,21 +308,21 @@ def _sum_over_tiles(
     d_k, d_v, d_bias = sums
     steps_per_tile = TILE // CONFIG.rows
     for step in range((end_entry - first_entry).to(tl.int32) * steps_per_tile):
-        first_row, run = read_entry(tree, first_entry + step // steps_per_tile)
-        index = first_row + step % steps_per_tile * CONFIG.rows + tl.arange(0, CONFIG.rows)
-        in_bounds = (index < plan.q_len) | (not MASKED)
-        rows = Positions(batch=task.keys.batch, head=task.head, index=index, in_bounds=in_bounds)
+        entry = read_entry(tree, first_entry + step // steps_per_tile)
+        first_row = entry.first_row + step % steps_per_tile * CONFIG.rows
+        rows = consecutive(
+            task.batch, task.head, first_row, plan.q_len if MASKED else None, CONFIG.rows
+        )
         block = keys_by_rows(rows, task.keys)
-        visible = visible_cells(operands, plan, run, block, MASKED)
-        if operands.bool_mask is None or tl.max(visible.to(tl.int32)) > 0:
-            loaded_rows = _load_rows(operands, plan, inputs, rows, CONFIG)
-            gradients = _block_gradients(
-                operands, block, visible, loaded_rows, task.loaded, MASKED, KEY_AXIS=0
-            )
-            d_v = add_weighted(d_v, gradients.probs, loaded_rows.d_out, gradients.visible, MASKED)
-            d_k = add_weighted(d_k, gradients.d_qk, loaded_rows.q, gradients.visible, MASKED)
-            if operands.bias is not None:
-                d_bias += tl.sum(gradients.d_scores, 1)
+        visible = visible_cells(plan, entry, block, MASKED)
+        loaded = _load_rows(operands, plan, inputs, rows, CONFIG)
+        gradients = _block_gradients(
+            operands, block, visible, loaded, task.loaded, MASKED, KEY_AXIS=0
+        )
+        d_v = add_weighted(d_v, gradients.probs, loaded.d_out, gradients.visible, CONFIG.nan_safe)
+        d_k = add_weighted(d_k, gradients.d_qk, loaded.q, gradients.visible, CONFIG.nan_safe)
+        if operands.bias is not None:
+            d_bias += tl.sum(gradients.d_scores, 1)
     return KeyGradients(d_k=d_k, d_v=d_v, d_bias=d_bias)
 
 
@@ -323,20 +333,19 @@ def _sum_over_column(
     tree: TreeTable,
     inputs: BackwardInputs,
     task: KeysTask,
-    column: tl.tensor,
     sums: KeyGradients,
     CONFIG: tl.constexpr,
 ) -> KeyGradients:
-    """Add to `sums` what the tiles on the path from `column` to the root give the task's keys."""
-    level_start = mask_head_of(plan, task.keys.batch, task.head) * tree.nodes_per_head
+    """Add to `sums` what the tiles on the path from the keys' column to the root give them."""
+    level_start = mask_head_of(plan, task.batch, task.head) * tree.nodes_per_head
     level_width = ceil_div(plan.kv_len, TILE)
-    node = column
+    node = task.keys.first // TILE
     for _level in range(tree.levels):
-        starts = tree.starts + 2 * (level_start + node)
-        start = tl.load(starts)
-        end = tl.load(starts + 2)
-        if operands.bias is None and operands.bool_mask is None:
-            full_end = tl.load(starts + 1)
+        entry_range = tree.entry_ranges + 3 * (level_start + node)
+        start = tl.load(entry_range)
+        end = tl.load(entry_range + 2)
+        if not CONFIG.nan_safe:
+            full_end = tl.load(entry_range + 1)
             sums = _sum_over_tiles(
                 operands, plan, tree, inputs, task, start, full_end, sums, CONFIG, MASKED=False
             )
@@ -350,7 +359,7 @@ def _sum_over_column(
     return sums
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["sharing_sequences"])
 def keys_kernel(
     operands: Operands,
     plan_table: tl.tensor,
@@ -359,41 +368,49 @@ def keys_kernel(
     d_k: Strided,
     d_v: Strided,
     d_key_bias: tl.tensor | None,
+    sharing_sequences: tl.tensor,
+    finite_flags: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Compute `d_k` and `d_v` for one block of one head's keys.
+    """Compute `d_k` and `d_v` for one block of keys, summed over the heads that share them.
 
     `d_key_bias` is for a bias that all rows share: a contiguous `(batch, heads, 1, kv_len)`.
     """
     operands, inputs = operands, inputs  # see Strided
+    if CONFIG.nan_safe and tl.load(flag_pointer(finite_flags)):
+        return
     plan = read_plan(plan_table)
     tree = read_tree(tree_table)
     blocks_per_head = ceil_div(plan.kv_len, CONFIG.keys)
     kv_heads = operands.heads // operands.group
-    batch_head = (tl.program_id(0) // blocks_per_head).to(tl.int64)
+    batch_head = tl.program_id(0) // blocks_per_head
+    batch = batch_head // kv_heads
+    kv_head = batch_head % kv_heads
     first_key = tl.program_id(0) % blocks_per_head * CONFIG.keys
-    index = first_key + tl.arange(0, CONFIG.keys)
-    keys = Positions(
-        batch=batch_head // kv_heads,
-        head=batch_head % kv_heads,
-        index=index,
-        in_bounds=index < plan.kv_len,
-    )
+    keys = consecutive(batch, kv_head, first_key, plan.kv_len, CONFIG.keys)
     loaded = _load_keys(operands, keys, CONFIG)
 
     k_acc = tl.full((CONFIG.keys, padded(CONFIG.dim)), 0, tl.float32)
     v_acc = tl.full((CONFIG.keys, padded(CONFIG.v_dim)), 0, tl.float32)
-    for member in range(operands.group):
-        task = KeysTask(keys=keys, loaded=loaded, head=keys.head * operands.group + member)
+    for sharer in range(sharing_sequences * operands.group):
+        task = KeysTask(
+            keys=keys,
+            loaded=loaded,
+            batch=batch + sharer // operands.group,
+            head=kv_head * operands.group + sharer % operands.group,
+        )
         sums = KeyGradients(d_k=k_acc, d_v=v_acc, d_bias=tl.full((CONFIG.keys,), 0, tl.float32))
-        sums = _sum_over_column(operands, plan, tree, inputs, task, first_key // TILE, sums, CONFIG)
+        sums = _sum_over_column(operands, plan, tree, inputs, task, sums, CONFIG)
         k_acc = sums.d_k
         v_acc = sums.d_v
-        if d_key_bias is not None:
-            offsets = (keys.batch * operands.heads + task.head) * plan.kv_len + index
-            tl.store(d_key_bias + offsets, sums.d_bias, mask=keys.in_bounds)
+        if d_key_bias is not None and not CONFIG.nan_safe:
+            task_batch_head = task.batch.to(tl.int64) * operands.heads + task.head
+            head_start = d_key_bias + task_batch_head * plan.kv_len
+            tl.store(head_start + first_key + keys.offsets, sums.d_bias, mask=keys.in_bounds)
     store_vectors(d_k, keys, k_acc * operands.scale, CONFIG.dim)
     store_vectors(d_v, keys, v_acc, CONFIG.v_dim)
+    if not CONFIG.nan_safe:
+        tl.store(flag_pointer(finite_flags), all_finite(k_acc) & all_finite(v_acc))
 
 
 @triton.jit
@@ -429,14 +446,10 @@ def bias_kernel(
     row_blocks = ceil_div(plan.q_len, CONFIG.rows)
     first_key = tl.program_id(0) % key_blocks * CONFIG.keys
     first_row = tl.program_id(0) // key_blocks % row_blocks * CONFIG.rows
-    bias_batch_head = (tl.program_id(0) // key_blocks // row_blocks).to(tl.int64)
+    bias_batch_head = tl.program_id(0) // key_blocks // row_blocks
     bias_heads = operands.heads // sharing_heads
     bias_batch = bias_batch_head // bias_heads
     bias_head = bias_batch_head % bias_heads
-    row = first_row + tl.arange(0, CONFIG.rows)
-    key = first_key + tl.arange(0, CONFIG.keys)
-    row_in_bounds = row < plan.q_len
-    key_in_bounds = key < plan.kv_len
 
     acc = tl.full((CONFIG.rows, CONFIG.keys), 0, tl.float32)
     for sharer in range(sharing_sequences * sharing_heads):
@@ -444,11 +457,10 @@ def bias_kernel(
         head = bias_head + sharer % sharing_heads
         number = _find_run(plan, batch, head, first_row, first_key)
         if number >= 0:
-            kv_head = head // operands.group
-            rows = Positions(batch=batch, head=head, index=row, in_bounds=row_in_bounds)
-            keys = Positions(batch=batch, head=kv_head, index=key, in_bounds=key_in_bounds)
+            rows = consecutive(batch, head, first_row, plan.q_len, CONFIG.rows)
+            keys = consecutive(batch, head // operands.group, first_key, plan.kv_len, CONFIG.keys)
             block = rows_by_keys(rows, keys)
-            visible = visible_cells(operands, plan, read_run(plan, number), block, MASKED=True)
+            visible = visible_cells(plan, read_run(plan, number), block, MASKED=True)
             loaded_rows = _load_rows(operands, plan, inputs, rows, CONFIG)
             loaded_keys = _load_keys(operands, keys, CONFIG)
             gradients = _block_gradients(
@@ -456,11 +468,8 @@ def bias_kernel(
             )
             acc += gradients.d_scores
 
-    bias_block = BlockPositions(
-        batch=bias_batch,
-        head=bias_head,
-        row=row[:, None],
-        key=key[None, :],
-        in_bounds=row_in_bounds[:, None] & key_in_bounds[None, :],
+    bias_block = rows_by_keys(
+        consecutive(bias_batch, bias_head, first_row, plan.q_len, CONFIG.rows),
+        consecutive(bias_batch, bias_head, first_key, plan.kv_len, CONFIG.keys),
     )
     tl.store(cell_pointers(d_bias, bias_block), acc, mask=bias_block.in_bounds)

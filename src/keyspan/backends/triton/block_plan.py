@@ -12,18 +12,14 @@ The bitmask of a key past the end is 0.
 """
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from keyspan.backends.jit import entry, inner
 from keyspan.backends.plan import Plan, plan_of
 from keyspan.backends.plan.layout import FULL, TILE
 from keyspan.mask.spans import Array, Spans
-
-T = TypeVar("T")
 
 ALL_ROWS = 0  # the index in `bitmasks` of the one with every bit set
 
@@ -57,20 +53,11 @@ class BlockPlan:
         )
         self.runs = runs[:run_count].copy()
         self.bitmasks = bitmasks[:bitmask_count].copy()
-        self._derived: dict[Hashable, Any] = {}
-
-    def cached(self, key: Hashable, derive: Callable[[], T]) -> T:
-        """Return `derive()`, which is computed once for each `key` and kept with this plan."""
-        if key not in self._derived:
-            self._derived[key] = derive()
-        return self._derived[key]
 
 
-def block_plan_of(mask: Spans | Tensor) -> BlockPlan:
-    """Spans keep their block plan. A bool tensor, which may change, is read on every call."""
-    if isinstance(mask, Spans):
-        return mask.cached(BlockPlan, lambda: BlockPlan(plan_of(mask, TILE)))
-    return BlockPlan(plan_of(mask, TILE))
+def block_plan_of(mask: Spans) -> BlockPlan:
+    """Return the block plan of `mask`, which is made once and kept with it."""
+    return mask.cached(BlockPlan, lambda: BlockPlan(plan_of(mask, TILE)))
 
 
 @inner

@@ -1,4 +1,8 @@
-"""How a kernel addresses a block of a tensor with any strides. All offsets have 64 bits."""
+"""How a kernel addresses a block of a tensor with any strides.
+
+The start of a block is found in 64 bits. Offsets within it have 32 bits wherever those suffice,
+which halves the registers that a loop keeps for them.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 _LEAST_DOT_SIZE = 16
+_LONGEST_BLOCK_SIDE = 256
 
 
 class Strided(NamedTuple):
@@ -21,14 +26,19 @@ class Strided(NamedTuple):
     head_stride: tl.tensor
     position_stride: tl.tensor
     last_stride: tl.tensor
+    wide: tl.tensor | None  # `None` unless an offset within a block may need 64 bits
 
 
 class Positions(NamedTuple):
-    """Some rows, or some keys, of one sequence."""
+    """Some rows, or some keys, of one sequence: those at `first + offsets`.
 
-    batch: tl.tensor  # int64, as `head` is
+    A loop changes only `first`, so the compiler works out the rest of each address once.
+    """
+
+    batch: tl.tensor
     head: tl.tensor  # one for all, or in decoding one for each row
-    index: tl.tensor
+    first: tl.tensor
+    offsets: tl.tensor
     in_bounds: tl.tensor  # False past the end of the sequence
 
 
@@ -42,12 +52,18 @@ class BlockPositions(NamedTuple):
     in_bounds: tl.tensor
 
 
+def broadcast_strides(x: Tensor) -> list[int]:
+    """Return the strides of `x`, with 0 for each axis of size 1."""
+    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
 def strided(x: Tensor | None) -> Strided | None:
     """Describe a 4-D tensor for a kernel."""
     if x is None:
         return None
-    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return Strided(x, *strides)
+    strides = broadcast_strides(x)
+    block_extent = _LONGEST_BLOCK_SIDE * (strides[2] + strides[3])
+    return Strided(x, *strides, wide=None if block_extent < 2**31 else 1)
 
 
 @triton.constexpr_function
@@ -63,13 +79,27 @@ def ceil_div(length: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def consecutive(
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor | None,
+    COUNT: tl.constexpr,
+) -> Positions:
+    """Return `COUNT` positions from `first` on. A `length` of `None` says that all exist."""
+    offsets = tl.arange(0, COUNT)
+    in_bounds = tl.full((COUNT,), 1, tl.int1) if length is None else offsets < length - first
+    return Positions(batch=batch, head=head, first=first, offsets=offsets, in_bounds=in_bounds)
+
+
+@triton.jit
 def rows_by_keys(rows: Positions, keys: Positions) -> BlockPositions:
     """Return the positions of a `(rows, keys)` block."""
     return BlockPositions(
         batch=rows.batch,
         head=rows.head[:, None] if len(rows.head.shape) == 1 else rows.head,
-        row=rows.index[:, None],
-        key=keys.index[None, :],
+        row=(rows.first + rows.offsets)[:, None],
+        key=(keys.first + keys.offsets)[None, :],
         in_bounds=rows.in_bounds[:, None] & keys.in_bounds[None, :],
     )
 
@@ -80,16 +110,30 @@ def keys_by_rows(rows: Positions, keys: Positions) -> BlockPositions:
     return BlockPositions(
         batch=rows.batch,
         head=rows.head,
-        row=rows.index[None, :],
-        key=keys.index[:, None],
+        row=(rows.first + rows.offsets)[None, :],
+        key=(keys.first + keys.offsets)[:, None],
         in_bounds=rows.in_bounds[None, :] & keys.in_bounds[:, None],
     )
 
 
 @triton.jit
+def _head_start(x: Strided, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x.pointer + batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride
+
+
+@triton.jit
+def _block_offsets(x: Strided, position: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Return the offsets of a block's numbers, given their indices within the block."""
+    if x.wide is not None:
+        position = position.to(tl.int64)
+        last = last.to(tl.int64)
+    return position * x.position_stride + last * x.last_stride
+
+
+@triton.jit
 def cell_pointers(x: Strided, block: BlockPositions) -> tl.tensor:
     """Point at a block of a `(batch, heads, q_len, kv_len)` tensor."""
-    head_start = x.pointer + block.batch * x.batch_stride + block.head * x.head_stride
+    head_start = _head_start(x, block.batch, block.head)
     row_start = head_start + block.row.to(tl.int64) * x.position_stride
     return row_start + block.key.to(tl.int64) * x.last_stride
 
@@ -100,9 +144,10 @@ def _vector_pointers(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Point at a padded vector for each position, and say which pointers lie within `x`."""
     dims = tl.arange(0, padded(DIM))
-    head_start = x.pointer + positions.batch * x.batch_stride + positions.head * x.head_stride
-    vector_start = head_start + positions.index.to(tl.int64) * x.position_stride
-    pointers = vector_start[:, None] + dims.to(tl.int64)[None, :] * x.last_stride
+    head_start = _head_start(x, positions.batch, positions.head)
+    start = head_start + tl.cast(positions.first, tl.int64) * x.position_stride
+    pointers = start[:, None] if len(start.shape) == 1 else start
+    pointers += _block_offsets(x, positions.offsets[:, None], dims[None, :])
     return pointers, positions.in_bounds[:, None] & (dims < DIM)[None, :]
 
 

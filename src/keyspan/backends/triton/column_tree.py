@@ -20,7 +20,7 @@ FANOUT = 16
 
 ENTRY_FIELDS = np.dtype(
     [
-        ("row", np.int64),  # the tile's first row
+        ("first_row", np.int64),
         ("bitmask", np.int64),  # key `j` of the sequence has `bitmasks[bitmask + j * step]`
         ("step", np.int64),
     ]
@@ -96,7 +96,7 @@ def _distribute(
             which = 2 * (head * nodes_per_head + nodes[i]) + masked
             if entries is not None:
                 new = entries[cursors[which]]
-                new.row = row
+                new.first_row = row
                 new.bitmask = run.bitmask - run.column * TILE * run.step
                 new.step = run.step
             cursors[which] += 1

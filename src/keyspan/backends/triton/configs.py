@@ -5,6 +5,8 @@ from typing import NamedTuple
 from keyspan.backends.contract import Problem, unfused
 from keyspan.backends.triton.blocks import padded
 
+_DECODE_ROWS = 16
+
 # By kernel, then bytes in a number, then padded head dim: rows, keys, warps and pipeline stages.
 # Rows and keys divide a tile. All fit the 99 KiB of shared memory of the smallest Ampere GPUs.
 _BLOCK_SIZES = {
@@ -37,6 +39,12 @@ class KernelConfig(NamedTuple):
     dim: int
     v_dim: int
     unfused: bool  # whether the contract's rule for rows with few keys applies
+    nan_safe: bool  # whether this is the second launch
+
+
+def is_decoding(problem: Problem) -> bool:
+    """Return whether a call has so few queries that the "decode" kernel takes it."""
+    return problem.q.shape[2] <= _DECODE_ROWS
 
 
 def config_for(kernel: str, problem: Problem) -> KernelConfig:
@@ -52,4 +60,10 @@ def config_for(kernel: str, problem: Problem) -> KernelConfig:
         dim=dim,
         v_dim=v_dim,
         unfused=unfused(problem.q, problem.v, problem.bias, problem.seed),
+        nan_safe=False,
     )
+
+
+def nan_safe_config(config: KernelConfig) -> KernelConfig:
+    """Return the configuration of a second launch. Equal blocks and warps give equal bits."""
+    return config._replace(stages=1, nan_safe=True)

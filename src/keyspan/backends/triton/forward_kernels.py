@@ -12,7 +12,8 @@ One program takes a block of rows, and keeps their `OnlineSoftmax` in registers:
         row_max = new_max
     out = acc / (row_sum + exp(sink - row_max))
 
-That loop is compiled twice: `MASKED`, and plain for the runs in which nothing is hidden.
+That loop is compiled twice: `MASKED`, and plain for the runs in which nothing is hidden. Neither
+takes care of a hidden NaN. `nan_safe` says how a second launch does.
 
 Decoding has too few rows to fill a GPU, so it follows Flash-Decoding. The query heads of a group
 are *folded* into one block of rows, so that their keys are read once. The keys are *split* among
@@ -31,20 +32,29 @@ from keyspan.backends.triton.blocks import (
     Positions,
     Strided,
     ceil_div,
+    consecutive,
     load_vectors,
     padded,
     rows_by_keys,
     store_vectors,
 )
+from keyspan.backends.triton.nan_safe import add_weighted, all_finite, flag_pointer
 from keyspan.backends.triton.scores import (
     Operands,
-    add_weighted,
     block_scores,
     dot,
     dropout_factors,
+    exp,
+)
+from keyspan.backends.triton.tables import (
+    PlanTable,
+    Run,
+    is_full,
+    read_plan,
+    read_run,
+    runs_of_row,
     visible_cells,
 )
-from keyspan.backends.triton.tables import PlanTable, Run, is_full, read_plan, read_run, runs_of_row
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -72,30 +82,21 @@ def split_scratch_size(rows: int, v_dim: int) -> int:
 
 
 @triton.jit
-def rows_of_program(
-    operands: Operands, plan: PlanTable, CONFIG: tl.constexpr
-) -> tuple[Positions, tl.tensor]:
-    """Return this program's rows, and the first of them.
-
-    A head's last rows often see the most keys, so they are given to its first programs.
-    """
+def rows_of_program(operands: Operands, plan: PlanTable, CONFIG: tl.constexpr) -> Positions:
+    """Return this program's rows. A head's last rows often see the most, so they start first."""
     blocks_per_head = ceil_div(plan.q_len, CONFIG.rows)
-    batch_head = (tl.program_id(0) // blocks_per_head).to(tl.int64)
+    batch_head = tl.program_id(0) // blocks_per_head
+    batch = batch_head // operands.heads
+    head = batch_head % operands.heads
     first_row = (blocks_per_head - 1 - tl.program_id(0) % blocks_per_head) * CONFIG.rows
-    index = first_row + tl.arange(0, CONFIG.rows)
-    rows = Positions(
-        batch=batch_head // operands.heads,
-        head=batch_head % operands.heads,
-        index=index,
-        in_bounds=index < plan.q_len,
-    )
-    return rows, first_row
+    return consecutive(batch, head, first_row, plan.q_len, CONFIG.rows)
 
 
 @triton.jit
 def row_offsets(operands: Operands, plan: PlanTable, rows: Positions) -> tl.tensor:
     """Return where `rows` are in a contiguous `(batch, heads, q_len)` tensor."""
-    return (rows.batch * operands.heads + rows.head) * plan.q_len + rows.index
+    batch_head = rows.batch.to(tl.int64) * operands.heads + rows.head
+    return batch_head * plan.q_len + rows.first + rows.offsets
 
 
 @triton.jit
@@ -122,24 +123,24 @@ def _attend_to_run(
     """Add the keys of one run to the softmax of `rows`."""
     acc, row_max, row_sum = softmax
     for step in range(ceil_div(run.end - run.start, CONFIG.keys)):
-        index = run.start + step * CONFIG.keys + tl.arange(0, CONFIG.keys)
-        in_bounds = (index < plan.kv_len) | (not MASKED)
-        keys = Positions(batch=rows.batch, head=kv_head, index=index, in_bounds=in_bounds)
+        first_key = run.start + step * CONFIG.keys
+        keys = consecutive(
+            rows.batch, kv_head, first_key, plan.kv_len if MASKED else None, CONFIG.keys
+        )
         block = rows_by_keys(rows, keys)
-        visible = visible_cells(operands, plan, run, block, MASKED)
-        if operands.bool_mask is None or tl.max(visible.to(tl.int32)) > 0:
-            k = load_vectors(operands.k, keys, CONFIG.dim)
-            scored = block_scores(operands, block, dot(q, tl.trans(k)), visible, MASKED)
+        visible = visible_cells(plan, run, block, MASKED)
+        k = load_vectors(operands.k, keys, CONFIG.dim)
+        scored = block_scores(operands, block, dot(q, tl.trans(k)), visible, MASKED)
 
-            new_max = tl.maximum(row_max, tl.max(scored.scores, 1))
-            p = tl.exp(scored.scores - new_max[:, None])
-            rescale = tl.exp(row_max - new_max)
-            row_sum = row_sum * rescale + tl.sum(p, 1)
-            row_max = new_max
+        new_max = tl.maximum(row_max, tl.max(scored.scores, 1))
+        p = exp(scored.scores - new_max[:, None])
+        rescale = exp(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        row_max = new_max
 
-            v = load_vectors(operands.v, keys, CONFIG.v_dim)
-            p *= dropout_factors(operands, block)
-            acc = add_weighted(acc * rescale[:, None], p, v, scored.visible, MASKED)
+        v = load_vectors(operands.v, keys, CONFIG.v_dim)
+        p *= dropout_factors(operands, block)
+        acc = add_weighted(acc * rescale[:, None], p, v, scored.visible, CONFIG.nan_safe)
     return OnlineSoftmax(acc=acc, row_max=row_max, row_sum=row_sum)
 
 
@@ -158,7 +159,6 @@ def _attend(
     plan: PlanTable,
     rows: Positions,
     first_head: tl.tensor,
-    first_row: tl.tensor,
     CONFIG: tl.constexpr,
     split: tl.tensor = None,
     splits: tl.tensor = None,
@@ -170,14 +170,14 @@ def _attend(
     q = load_vectors(operands.q, rows, CONFIG.dim)
     kv_head = first_head // operands.group
     softmax = _empty_softmax(CONFIG)
-    first_run, end_run = runs_of_row(plan, rows.batch, first_head, first_row)
+    first_run, end_run = runs_of_row(plan, rows.batch, first_head, rows.first)
     for number in range(first_run, end_run):
         run = read_run(plan, number)
         if splits is not None:
             # Adding `number` deals the short runs out among the splits in turn.
             run = _split_of_run(run, (split + number) % splits, splits, CONFIG)
         if run.start < run.end:
-            if operands.bias is None and operands.bool_mask is None and is_full(run):
+            if not CONFIG.nan_safe and is_full(run):
                 softmax = _attend_to_run(
                     operands, plan, run, rows, kv_head, q, softmax, CONFIG, MASKED=False
                 )
@@ -202,7 +202,7 @@ def _write_outputs(
     if operands.sinks is not None:
         heads = tl.broadcast_to(rows.head, (CONFIG.rows,))
         sink = tl.load(operands.sinks + heads, mask=rows.in_bounds, other=0.0)
-        denominator += tl.exp(sink - softmax.row_max)
+        denominator += exp(sink - softmax.row_max)
     inv_sum = tl.where(softmax.row_sum == 0, 0.0, 1 / denominator)
     store_vectors(outputs.out, rows, softmax.acc * inv_sum[:, None], CONFIG.v_dim)
     offsets = row_offsets(operands, plan, rows)
@@ -212,14 +212,22 @@ def _write_outputs(
 
 @triton.jit
 def forward_kernel(
-    operands: Operands, plan_table: tl.tensor, outputs: ForwardOutputs, CONFIG: tl.constexpr
+    operands: Operands,
+    plan_table: tl.tensor,
+    outputs: ForwardOutputs,
+    finite_flags: tl.tensor,
+    CONFIG: tl.constexpr,
 ) -> None:
     """Compute the outputs of one block of one head's rows."""
     operands, outputs = operands, outputs  # see Strided
+    if CONFIG.nan_safe and tl.load(flag_pointer(finite_flags)):
+        return
     plan = read_plan(plan_table)
-    rows, first_row = rows_of_program(operands, plan, CONFIG)
-    softmax = _attend(operands, plan, rows, rows.head, first_row, CONFIG)
+    rows = rows_of_program(operands, plan, CONFIG)
+    softmax = _attend(operands, plan, rows, rows.head, CONFIG)
     _write_outputs(operands, plan, rows, softmax, outputs, CONFIG)
+    if not CONFIG.nan_safe:
+        tl.store(flag_pointer(finite_flags), all_finite(softmax.acc))
 
 
 @triton.jit
@@ -234,7 +242,8 @@ def _folded_rows(
     rows = Positions(
         batch=batch_head // operands.heads,
         head=first_head + member,
-        index=slots % plan.q_len,
+        first=0,
+        offsets=slots % plan.q_len,
         in_bounds=member < folded_heads,
     )
     return rows, first_head
@@ -264,14 +273,17 @@ def decode_kernel(
     scratch: tl.tensor,
     folded_heads: tl.tensor,
     splits: tl.tensor,
+    finite_flags: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
     """Compute the softmax of some folded heads over one split of their keys."""
     operands, outputs = operands, outputs  # see Strided
+    if CONFIG.nan_safe and tl.load(flag_pointer(finite_flags)):
+        return
     plan = read_plan(plan_table)
     split = tl.program_id(1)
     rows, first_head = _folded_rows(operands, plan, folded_heads, CONFIG)
-    softmax = _attend(operands, plan, rows, first_head, 0, CONFIG, split, splits)
+    softmax = _attend(operands, plan, rows, first_head, CONFIG, split, splits)
     if splits == 1:
         _write_outputs(operands, plan, rows, softmax, outputs, CONFIG)
     else:
@@ -279,6 +291,8 @@ def decode_kernel(
         tl.store(pointers.acc, softmax.acc, mask=rows.in_bounds[:, None])
         tl.store(pointers.row_max, softmax.row_max, mask=rows.in_bounds)
         tl.store(pointers.row_sum, softmax.row_sum, mask=rows.in_bounds)
+    if not CONFIG.nan_safe:
+        tl.store(flag_pointer(finite_flags), all_finite(softmax.acc))
 
 
 @triton.jit(do_not_specialize=["folded_heads", "splits"])
@@ -303,8 +317,8 @@ def join_kernel(
         split_sum = tl.load(pointers.row_sum, mask=rows.in_bounds, other=0.0)
 
         new_max = tl.maximum(row_max, split_max)
-        rescale = tl.exp(row_max - new_max)
-        split_rescale = tl.exp(split_max - new_max)
+        rescale = exp(row_max - new_max)
+        split_rescale = exp(split_max - new_max)
         acc = acc * rescale[:, None] + split_acc * split_rescale[:, None]
         row_sum = row_sum * rescale + split_sum * split_rescale
         row_max = new_max

@@ -1,6 +1,5 @@
 """The back end's `forward` and `backward`, which turn a call into launches of the kernels."""
 
-import functools
 import math
 from typing import Any
 
@@ -15,9 +14,9 @@ from keyspan.backends.triton.backward_kernels import (
     keys_kernel,
     queries_kernel,
 )
-from keyspan.backends.triton.block_plan import BlockPlan, block_plan_of
 from keyspan.backends.triton.blocks import strided
-from keyspan.backends.triton.configs import KernelConfig, config_for
+from keyspan.backends.triton.bool_masks import plan_on_device
+from keyspan.backends.triton.configs import KernelConfig, config_for, is_decoding, nan_safe_config
 from keyspan.backends.triton.forward_kernels import (
     ForwardOutputs,
     decode_kernel,
@@ -27,38 +26,53 @@ from keyspan.backends.triton.forward_kernels import (
 )
 from keyspan.backends.triton.scores import Operands
 from keyspan.backends.triton.tables import plan_table_of, tree_table_of
+from keyspan.mask import spans
 
 # Decoding splits the keys until there are enough programs to fill a large GPU, within two bounds.
 _ENOUGH_PROGRAMS = 512
 _LEAST_KEYS_IN_SPLIT = 512
 _MOST_SPLITS = 64
+_MOST_PROGRAMS = 2**31 - 1  # along the first axis of a launch
 
 
 def forward(problem: Problem, result: Result) -> None:
     """Fill in `result`, as `contract` describes."""
+    with torch.cuda.device_of(problem.q):
+        _forward(problem, result)
+
+
+def backward(
+    problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
+) -> None:
+    """Fill in `gradients`, as `contract` describes."""
+    with torch.cuda.device_of(problem.q):
+        _backward(problem, result, d_result, gradients)
+
+
+def _forward(problem: Problem, result: Result) -> None:
     q = problem.q
-    plan = _plan(problem)
+    plan_table, _ = _tables(problem, with_tree=False)
     arguments = {
         "operands": _operands(problem),
-        "plan_table": plan_table_of(plan, q.device),
+        "plan_table": plan_table,
         "outputs": ForwardOutputs(
             out=strided(result.out), row_max=result.row_max, row_sum=result.row_sum
         ),
     }
-    if q.shape[2] <= config_for("decode", problem).rows:
-        _decode(problem, mask_heads=plan.shape[1], **arguments)
+    if is_decoding(problem):
+        _decode(problem, **arguments)
     else:
         config = config_for("forward", problem)
-        _launch(forward_kernel, (_blocks(q, config.rows),), config, **arguments)
+        _launch_twice(forward_kernel, (_blocks(q, config.rows),), config, **arguments)
 
 
-def _decode(problem: Problem, mask_heads: int, **arguments: Any) -> None:
+def _decode(problem: Problem, **arguments: Any) -> None:
     """Run the forward pass of a few queries, with heads folded and keys split."""
     config = config_for("decode", problem)
     batch, heads, q_len, _ = problem.q.shape
     _, kv_heads, kv_len, _ = problem.k.shape
     # Heads can be folded if they share their keys and their mask, and if their rows fit a block.
-    alike = heads // kv_heads if mask_heads == 1 else 1
+    alike = heads // kv_heads if problem.mask.shape[1] == 1 else 1
     folded_heads = max(n for n in range(1, config.rows // q_len + 1) if alike % n == 0)
     row_blocks = batch * heads // folded_heads
     splits = min(
@@ -69,22 +83,21 @@ def _decode(problem: Problem, mask_heads: int, **arguments: Any) -> None:
     scratch_size = splits * row_blocks * split_scratch_size(config.rows, config.v_dim)
     scratch = problem.q.new_empty(scratch_size if splits > 1 else 1, dtype=torch.float32)
     arguments |= {"scratch": scratch, "folded_heads": folded_heads, "splits": splits}
-    _launch(decode_kernel, (row_blocks, splits), config, **arguments)
+    _launch_twice(decode_kernel, (row_blocks, splits), config, **arguments)
     if splits > 1:
         _launch(join_kernel, (row_blocks,), config, **arguments)
 
 
-def backward(
+def _backward(
     problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
 ) -> None:
-    """Fill in `gradients`, as `contract` describes."""
     q, k, d_bias = problem.q, problem.k, gradients.bias
     batch, heads, _, _ = q.shape
     kv_len = k.shape[2]
-    plan = _plan(problem)
+    plan_table, tree_table = _tables(problem, with_tree=True)
     arguments = {
         "operands": _operands(problem),
-        "plan_table": plan_table_of(plan, q.device),
+        "plan_table": plan_table,
         "inputs": BackwardInputs(
             out=strided(result.out),
             d_out=strided(d_result.out),
@@ -96,21 +109,22 @@ def backward(
     }
     queries_config = config_for("queries", problem)
     grid = (_blocks(q, queries_config.rows),)
-    _launch(queries_kernel, grid, queries_config, d_q=strided(gradients.q), **arguments)
+    _launch_twice(queries_kernel, grid, queries_config, d_q=strided(gradients.q), **arguments)
 
     # The gradient of a bias that all rows share is a sum over rows, as those of the keys are.
     d_key_bias = None
     if d_bias is not None and d_bias.shape[2] == 1:
         d_key_bias = d_bias.new_empty(batch, heads, 1, kv_len)
     keys_config = config_for("keys", problem)
-    _launch(
+    _launch_twice(
         keys_kernel,
         (_blocks(k, keys_config.keys),),
         keys_config,
-        tree_table=tree_table_of(plan, q.device),
+        tree_table=tree_table,
         d_k=strided(gradients.k),
         d_v=strided(gradients.v),
         d_key_bias=d_key_bias,
+        sharing_sequences=batch // k.shape[0],
         **arguments,
     )
 
@@ -128,31 +142,22 @@ def backward(
         )
 
 
-def _is_on_device(problem: Problem) -> bool:
-    """Return whether the mask is a bool tensor beside `q`. The kernels then read it themselves."""
-    return isinstance(problem.mask, Tensor) and problem.mask.device == problem.q.device
-
-
-@functools.lru_cache(maxsize=8)
-def _full_plan(q_len: int, kv_len: int) -> BlockPlan:
-    visible = torch.ones((), dtype=torch.bool, device="cpu")
-    return block_plan_of(visible.expand(1, 1, q_len, kv_len))
-
-
-def _plan(problem: Problem) -> BlockPlan:
-    if _is_on_device(problem):
-        return _full_plan(problem.q.shape[2], problem.k.shape[2])
-    return block_plan_of(problem.mask)
+def _tables(problem: Problem, with_tree: bool) -> tuple[Tensor, Tensor | None]:
+    """Return the table of the mask's plan and, if asked, that of its column tree."""
+    mask, device = problem.mask, problem.q.device
+    if isinstance(mask, Tensor):
+        if mask.device == device:
+            return plan_on_device(mask, with_tree)
+        mask = spans.from_dense(mask.cpu().numpy())
+    return plan_table_of(mask, device), tree_table_of(mask, device) if with_tree else None
 
 
 def _operands(problem: Problem) -> Operands:
-    heads, mask = problem.q.shape[1], problem.mask
-    on_device = isinstance(mask, Tensor) and _is_on_device(problem)
+    heads = problem.q.shape[1]
     return Operands(
         q=strided(problem.q),
         k=strided(problem.k),
         v=strided(problem.v),
-        bool_mask=strided(mask.view(torch.uint8)) if on_device else None,
         bias=strided(problem.bias),
         sinks=problem.sinks,
         seed=problem.seed,
@@ -171,13 +176,26 @@ def _blocks(x: Tensor, size: int) -> int:
     return batch * heads * math.ceil(length / size)
 
 
+def _launch_twice(
+    kernel: Any, grid: tuple[int, ...], config: KernelConfig, **arguments: Any
+) -> None:
+    """Launch a kernel, and then its NaN-safe form."""
+    finite_flags = arguments["plan_table"].new_empty(grid, dtype=torch.bool)
+    _launch(kernel, grid, config, finite_flags=finite_flags, **arguments)
+    _launch(kernel, grid, nan_safe_config(config), finite_flags=finite_flags, **arguments)
+
+
 def _launch(kernel: Any, grid: tuple[int, ...], config: KernelConfig, **arguments: Any) -> None:
-    with torch.cuda.device_of(arguments["plan_table"]):
-        kernel[grid](
-            **arguments,
-            CONFIG=config,
-            num_warps=config.warps,
-            num_stages=config.stages,
-            # Fused, `qk * scale - row_max` would not be 0 at the maximum, and could overflow.
-            enable_fp_fusion=False,
+    if grid[0] > _MOST_PROGRAMS:
+        raise ValueError(
+            f"The call needs {grid[0]:,} programs, and a launch takes at most {_MOST_PROGRAMS:,}. "
+            "Pass fewer sequences at a time."
         )
+    kernel[grid](
+        **arguments,
+        CONFIG=config,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        # Fused, `qk * scale - row_max` would not be 0 at the maximum, and could overflow.
+        enable_fp_fusion=False,
+    )

@@ -3,6 +3,7 @@
 `block_scores` is the one place where scores are changed, and it returns the change's derivative.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -10,14 +11,13 @@ import triton.language as tl
 
 from keyspan.backends import dropout
 from keyspan.backends.triton.blocks import BlockPositions, Strided, cell_pointers
-from keyspan.backends.triton.tables import PlanTable, Run, visible_in_plan
 
-INF = tl.constexpr(float("inf"))
+INF = tl.constexpr(math.inf)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 (_SHIFT_1, _MULTIPLIER_1), (_SHIFT_2, _MULTIPLIER_2) = (
     map(tl.constexpr, shift_and_multiplier) for shift_and_multiplier in dropout.ROUNDS
 )
 _LAST_SHIFT = tl.constexpr(dropout.LAST_SHIFT)
-_CODE_OF_MINUS_INF = tl.constexpr(128)  # more than the vectors of one block
 
 
 class Operands(NamedTuple):
@@ -26,7 +26,6 @@ class Operands(NamedTuple):
     q: Strided
     k: Strided
     v: Strided
-    bool_mask: Strided | None  # a mask on the device, which hides what the plan does not
     bias: Strided | None
     sinks: tl.tensor | None
     seed: tl.tensor | None
@@ -53,22 +52,19 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def visible_cells(
-    operands: Operands, plan: PlanTable, run: Run, block: BlockPositions, MASKED: tl.constexpr
-) -> tl.tensor:
-    """Return which cells of a block the mask leaves visible."""
-    visible = block.in_bounds
-    if MASKED:
-        visible = visible_in_plan(plan, run, block)
-        if operands.bool_mask is not None:
-            visible &= tl.load(cell_pointers(operands.bool_mask, block), block.in_bounds, 0) != 0
-    return visible
+def exp(x: tl.tensor) -> tl.tensor:
+    """Return e**x by the GPU's base-2 instruction, which flushes subnormal results to 0.
+
+    The softmax subtracts its maximum before this changes the base. The difference is then exactly
+    0 at the maximum, however large the scores are.
+    """
+    return tl.exp2(x * _LOG2_E)
 
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """Return tanh(x) to float32's precision, which the GPU's own instruction does not reach."""
-    decay = tl.exp(-2 * tl.abs(x))
+    decay = exp(-2 * tl.abs(x))
     quotient = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
     # Near 0, where a cap leaves most scores, the quotient cancels. There Taylor's series is exact.
     square = x * x
@@ -97,7 +93,7 @@ def block_scores(
         bias = bias.to(tl.float32)
         scores += bias
         visible &= bias != -INF
-    if MASKED:
+    if MASKED or operands.bias is not None:
         scores = tl.where(visible, scores, -INF)
     return BlockScores(scores=scores, visible=visible, derivative=derivative)
 
@@ -124,22 +120,3 @@ def dropout_factors(operands: Operands, block: BlockPositions) -> tl.tensor:
         draw = (_hash(row_hash ^ key_hash) >> 1).to(tl.int32)
         keep = tl.where(draw >= operands.dropout_threshold, operands.dropout_rescale, 0.0)
     return keep
-
-
-@triton.jit
-def add_weighted(
-    acc: tl.tensor, weights: tl.tensor, vectors: tl.tensor, visible: tl.tensor, MASKED: tl.constexpr
-) -> tl.tensor:
-    """Return `acc + weights @ vectors`. `weights` is 0 where hidden, and no NaN gets past that."""
-    if MASKED:
-        finite = tl.abs(vectors) < INF
-        acc = dot(weights, tl.where(finite, vectors, 0.0), acc)
-        if tl.min(finite.to(tl.int32)) == 0:
-            # One exact product counts what each row sees of +inf and of -inf. NaN counts as both.
-            codes = tl.where(vectors < INF, 0, 1) + tl.where(vectors > -INF, 0, _CODE_OF_MINUS_INF)
-            counts = dot(visible, codes.to(tl.float16)).to(tl.int32)
-            acc = tl.where(counts % _CODE_OF_MINUS_INF > 0, acc + INF, acc)
-            acc = tl.where(counts >= _CODE_OF_MINUS_INF, acc - INF, acc)
-    else:
-        acc = dot(weights, vectors, acc)
-    return acc

@@ -5,7 +5,7 @@ the header and not as arguments, on whose values Triton would specialise. So one
 serves every mask and every length.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,18 +15,16 @@ import triton.language as tl
 from torch import Tensor
 
 from keyspan.backends.plan import layout
-from keyspan.backends.triton.block_plan import ALL_ROWS, RUN_FIELDS, BlockPlan
+from keyspan.backends.triton.block_plan import ALL_ROWS, BlockPlan, block_plan_of
 from keyspan.backends.triton.blocks import BlockPositions, ceil_div
-from keyspan.backends.triton.column_tree import ENTRY_FIELDS, FANOUT, column_tree_of
-from keyspan.backends.upload import upload
-from keyspan.mask.spans import Array
+from keyspan.backends.triton.column_tree import FANOUT, column_tree_of
+from keyspan.backends.upload import upload_once
+from keyspan.mask.spans import Array, Spans
 
 # A kernel can read only those globals that are `constexpr`.
 TILE = tl.constexpr(layout.TILE)
 TREE_FANOUT = tl.constexpr(FANOUT)
-_ALL_ROWS = tl.constexpr(ALL_ROWS)
-_RUN_SIZE = tl.constexpr(len(RUN_FIELDS))
-_ENTRY_SIZE = tl.constexpr(len(ENTRY_FIELDS))
+FULL_BITMASK = tl.constexpr(ALL_ROWS)
 
 
 class PlanTable(NamedTuple):
@@ -36,18 +34,18 @@ class PlanTable(NamedTuple):
     kv_len: tl.tensor
     batch_stride: tl.tensor  # these two lead from a sequence and a head to a head of the mask
     head_stride: tl.tensor
-    first_runs: tl.tensor  # the number of each tile's first run, and one more to end the last tile
-    runs: tl.tensor
+    run_ranges: tl.tensor  # for each tile, the number of its first run and of the one past its last
+    runs: tl.tensor  # the fields of a `Run` for each
     bitmasks: tl.tensor
 
 
 class TreeTable(NamedTuple):
-    """The header of a `ColumnTree`'s table, in this order."""
+    """The header of a column tree's table, in this order."""
 
     levels: tl.tensor
     nodes_per_head: tl.tensor
-    starts: tl.tensor
-    entries: tl.tensor
+    entry_ranges: tl.tensor  # for each node, where its lists start and meet and end
+    entries: tl.tensor  # the fields of a `TileEntry` for each
 
 
 class Run(NamedTuple):
@@ -59,51 +57,81 @@ class Run(NamedTuple):
     step: tl.tensor
 
 
-def plan_table_of(plan: BlockPlan, device: torch.device) -> Tensor:
-    """Return the table that `read_plan` reads."""
-    return _uploaded(plan, device, _pack_plan)
+class TileEntry(NamedTuple):
+    """A tile in a column's list. `bitmask` and `step` are those of its `Run` in that column."""
+
+    first_row: tl.tensor
+    bitmask: tl.tensor
+    step: tl.tensor
 
 
-def tree_table_of(plan: BlockPlan, device: torch.device) -> Tensor:
-    """Return the table that `read_tree` reads."""
-    return _uploaded(plan, device, _pack_tree)
+RUN_SIZE = tl.constexpr(len(Run._fields))
+ENTRY_SIZE = tl.constexpr(len(TileEntry._fields))
 
 
-def _uploaded(plan: BlockPlan, device: torch.device, pack: Callable[[BlockPlan], Array]) -> Tensor:
-    # Each stream gets a copy, since another stream would not wait for this one's to arrive.
-    stream = torch.get_device_module(device).current_stream(device)
-    return plan.cached((pack, device, stream), lambda: upload(pack(plan), device))
+def plan_table_of(mask: Spans, device: torch.device) -> Tensor:
+    """Return the table that `read_plan` reads. It is uploaded once, and kept with the mask."""
+    return upload_once(mask, PlanTable, device, lambda: _pack_plan(block_plan_of(mask)))
 
 
-def _pack(fields: PlanTable | TreeTable) -> Array:
-    """Make a table of `fields`. The header holds each number, and each array's offset."""
-    header, arrays, offset = [], [], len(fields)
+def tree_table_of(mask: Spans, device: torch.device) -> Tensor:
+    """Return the table that `read_tree` reads. It is uploaded once, and kept with the mask."""
+    return upload_once(mask, TreeTable, device, lambda: _pack_tree(block_plan_of(mask)))
+
+
+def header_of(fields: PlanTable | TreeTable) -> tuple[Array, int]:
+    """Return a table's header and its whole length. Of each array, only the size is read."""
+    header, length = [], len(fields)
     for field in fields:
         if isinstance(field, np.ndarray):
-            header.append(offset)
-            arrays.append(field.view(np.int64))
-            offset += arrays[-1].size
+            header.append(length)
+            length += field.size
         else:
             header.append(field)
-    return np.concatenate([header, *arrays], dtype=np.int64)
+    return np.array(header, np.int64), length
 
 
-def _pack_plan(plan: BlockPlan) -> Array:
-    batch, heads, q_len, kv_len = plan.shape
-    fields = PlanTable(
+def plan_fields(shape: Sequence[int], **arrays: Array) -> PlanTable:
+    """Return the fields of the table of a mask of `shape`."""
+    batch, heads, q_len, kv_len = shape
+    return PlanTable(
         q_len=q_len,
         kv_len=kv_len,
         batch_stride=heads if batch > 1 else 0,
         head_stride=1 if heads > 1 else 0,
-        first_runs=plan.runs["tile"].searchsorted(np.arange(plan.tiles + 1)),
-        runs=plan.runs,
-        bitmasks=plan.bitmasks,
+        **arrays,
     )
-    return _pack(fields)
+
+
+def _pack(fields: PlanTable | TreeTable) -> Array:
+    header, _ = header_of(fields)
+    arrays = [field.ravel() for field in fields if isinstance(field, np.ndarray)]
+    return np.concatenate([header, *arrays], dtype=np.int64)
+
+
+def _pack_plan(plan: BlockPlan) -> Array:
+    start = plan.runs["column"] * layout.TILE
+    runs = Run(
+        start=start,
+        end=np.minimum(start + plan.runs["columns"] * layout.TILE, plan.shape[3]),
+        bitmask=plan.runs["bitmask"] - start * plan.runs["step"],
+        step=plan.runs["step"],
+    )
+    first_runs = plan.runs["tile"].searchsorted(np.arange(plan.tiles + 1))
+    run_ranges = np.column_stack([first_runs[:-1], first_runs[1:]])
+    arrays = {"run_ranges": run_ranges, "runs": np.column_stack(runs), "bitmasks": plan.bitmasks}
+    return _pack(plan_fields(plan.shape, **arrays))
 
 
 def _pack_tree(plan: BlockPlan) -> Array:
-    return _pack(TreeTable(**column_tree_of(plan)._asdict()))
+    tree = column_tree_of(plan)
+    fields = TreeTable(
+        levels=tree.levels,
+        nodes_per_head=tree.nodes_per_head,
+        entry_ranges=np.column_stack([tree.starts[:-1:2], tree.starts[1::2], tree.starts[2::2]]),
+        entries=np.column_stack([tree.entries[name] for name in TileEntry._fields]),
+    )
+    return _pack(fields)
 
 
 @triton.jit
@@ -112,9 +140,9 @@ def read_plan(table: tl.tensor) -> PlanTable:
     return PlanTable(
         q_len=tl.load(table).to(tl.int32),
         kv_len=tl.load(table + 1).to(tl.int32),
-        batch_stride=tl.load(table + 2),
-        head_stride=tl.load(table + 3),
-        first_runs=table + tl.load(table + 4),
+        batch_stride=tl.load(table + 2).to(tl.int32),
+        head_stride=tl.load(table + 3).to(tl.int32),
+        run_ranges=table + tl.load(table + 4),
         runs=table + tl.load(table + 5),
         bitmasks=table + tl.load(table + 6),
     )
@@ -125,8 +153,8 @@ def read_tree(table: tl.tensor) -> TreeTable:
     """Read the header of a column tree's table, and turn its offsets into pointers."""
     return TreeTable(
         levels=tl.load(table).to(tl.int32),
-        nodes_per_head=tl.load(table + 1),
-        starts=table + tl.load(table + 2),
+        nodes_per_head=tl.load(table + 1).to(tl.int32),
+        entry_ranges=table + tl.load(table + 2),
         entries=table + tl.load(table + 3),
     )
 
@@ -134,7 +162,7 @@ def read_tree(table: tl.tensor) -> TreeTable:
 @triton.jit
 def mask_head_of(plan: PlanTable, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Return the number of the mask's head that serves a query head of a sequence."""
-    return batch * plan.batch_stride + head * plan.head_stride
+    return batch.to(tl.int64) * plan.batch_stride + head * plan.head_stride
 
 
 @triton.jit
@@ -143,37 +171,47 @@ def runs_of_row(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the half-open range of the runs of the tile that holds `row`."""
     tile = mask_head_of(plan, batch, head) * ceil_div(plan.q_len, TILE) + row // TILE
-    return tl.load(plan.first_runs + tile), tl.load(plan.first_runs + tile + 1)
+    return tl.load(plan.run_ranges + 2 * tile), tl.load(plan.run_ranges + 2 * tile + 1)
 
 
 @triton.jit
 def read_run(plan: PlanTable, number: tl.tensor) -> Run:
-    """Read one record of `RUN_FIELDS`."""
-    record = plan.runs + number * _RUN_SIZE
-    start = tl.load(record + 1) * TILE
-    end = tl.minimum(start + tl.load(record + 2) * TILE, plan.kv_len)
-    step = tl.load(record + 4)
-    bitmask = tl.load(record + 3) - start * step
-    return Run(start=start.to(tl.int32), end=end.to(tl.int32), bitmask=bitmask, step=step)
+    """Read the run that has `number`."""
+    record = plan.runs + number * RUN_SIZE
+    return Run(
+        start=tl.load(record).to(tl.int32),
+        end=tl.load(record + 1).to(tl.int32),
+        bitmask=tl.load(record + 2),
+        step=tl.load(record + 3).to(tl.int32),
+    )
 
 
 @triton.jit
-def read_entry(tree: TreeTable, number: tl.tensor) -> tuple[tl.tensor, Run]:
-    """Read one record of `ENTRY_FIELDS`: a tile's first row, and a run that has its bitmasks."""
-    record = tree.entries + number * _ENTRY_SIZE
-    run = Run(start=0, end=0, bitmask=tl.load(record + 1), step=tl.load(record + 2))
-    return tl.load(record).to(tl.int32), run
+def read_entry(tree: TreeTable, number: tl.tensor) -> TileEntry:
+    """Read the entry that has `number`."""
+    record = tree.entries + number * ENTRY_SIZE
+    return TileEntry(
+        first_row=tl.load(record).to(tl.int32),
+        bitmask=tl.load(record + 1),
+        step=tl.load(record + 2).to(tl.int32),
+    )
 
 
 @triton.jit
 def is_full(run: Run) -> tl.tensor:
     """Return whether the plan hides nothing in a run."""
-    return (run.bitmask == _ALL_ROWS) & (run.step == 0)
+    return (run.bitmask == FULL_BITMASK) & (run.step == 0)
 
 
 @triton.jit
-def visible_in_plan(plan: PlanTable, run: Run, block: BlockPositions) -> tl.tensor:
-    """Return which cells of one of a run's blocks the plan leaves visible."""
-    bitmasks = tl.load(plan.bitmasks + run.bitmask + block.key * run.step)
-    row_bits = (bitmasks >> (block.row % TILE)) & 1
-    return block.in_bounds & (row_bits != 0)
+def visible_cells(
+    plan: PlanTable, run: Run | TileEntry, block: BlockPositions, MASKED: tl.constexpr
+) -> tl.tensor:
+    """Return which cells of one of a run's blocks are visible."""
+    visible = block.in_bounds
+    if MASKED:
+        pointers = plan.bitmasks + run.bitmask + block.key * run.step
+        bitmasks = tl.load(pointers, mask=block.key < plan.kv_len, other=0)
+        row_bits = (block.row < plan.q_len).to(tl.int64) << (block.row & (TILE - 1))
+        visible = bitmasks & row_bits != 0
+    return visible
