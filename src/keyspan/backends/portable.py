@@ -199,6 +199,7 @@ def _operands(
 ) -> Iterator[tuple[Block, Tensor, Tensor, Tensor, Tensor | None]]:
     """Yield each block with its scaled queries, its keys and values, and what its mask shows."""
     dtype, device = sum_dtype(problem.q.dtype), problem.q.device
+    visible: Tensor | None
     for block in blocks:
         if isinstance(problem.mask, Tensor):
             visible = block.of_cells(problem.mask).to(device)

@@ -141,6 +141,14 @@ def test_the_largest_float_in_unseen_keys_and_empty_rows_changes_nothing(platfor
     assert all(same_bits(clean[name], got[name]) for name in clean)
 
 
+@pytest.mark.parametrize("length", [1, 3, 70])
+@pytest.mark.parametrize("name", ["q", "k"])
+def test_a_row_of_nan_scores_shows_where_nothing_is_hidden(name, length):
+    tensors = qkv(1, 1, length, length, 8)
+    tensors[name].fill_(math.nan)
+    assert attend(**tensors).isnan().all()
+
+
 def test_a_visible_nan_in_the_bias_spoils_only_its_row(platform):
     tensors, mask = qkv(1, 1, 9, 9, 8) | {"bias": torch.randn(1, 1, 9, 9)}, ks.causal(9)
     tensors["bias"][0, 0, 4, 2] = math.nan

@@ -32,6 +32,7 @@ from keyspan.mask.spans import Array, Spans
 MOST_SEQUENCES = 65535
 
 _ALIGNMENT = 8  # in elements, which is 16 bytes or a multiple of it
+_WIDEST_VECTOR = 64  # of any CPU, in float32s
 _LARGE_BIAS = 2.0**8  # past this, a log-sum-exp in float32 starts to round the sum away
 _HUGE_BIAS = 2.0**60  # past this, adding the bias rounds any score away, even in float64
 
@@ -66,7 +67,10 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def full(problem: Problem) -> Tensor:
-    """Attend to all keys. Nothing is hidden, so NaN needs no care."""
+    """Attend to all keys. Nothing is hidden, so NaN needs no care, but for one fault of PyTorch."""
+    # With fewer keys than fill a vector, the CPU's kernel gives zeros for a row of NaN scores.
+    if devices.platform(problem.q.device) == "cpu" and problem.k.shape[2] < _WIDEST_VECTOR:
+        return masked(problem, problem.q.new_ones(1, 1, 1, 1, dtype=torch.bool))
     return _sdpa(problem, problem.q, problem.k, problem.v, None)
 
 

@@ -121,7 +121,7 @@ def _by_halves(problem: Problem, most_key_copies: int) -> Tensor:
     batch = problem.q.shape[0]
     outs = []
     for sequences in np.array_split(np.arange(batch), 2):
-        half = {}
+        half: dict[str, Any] = {}
         for name in ("q", "k", "v", "mask", "bias"):
             x = getattr(problem, name)
             if isinstance(x, Spans) and x.shape[0] > 1:
