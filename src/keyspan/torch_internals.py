@@ -6,7 +6,8 @@ name raises an error that says which one is gone.
 
 import contextlib
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -49,8 +50,14 @@ _is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
 _DispatchKey = _find("torch._C:DispatchKey")
 _SetExcludedKey = _find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
+_func_transforms = _find("torch._C._functorch:get_interpreter_stack")
+_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+_without_func_transforms = _find("torch._C:_DisableFuncTorch")
+set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 
 # Tensors.
+is_batch_of_gradients = _find("torch._C._functorch:is_legacy_batchedtensor")  # is_grads_batched
+_FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor")
 has_storage = _find("torch._C:_has_storage")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")
 _allocate_size = _find("torch._library.fake_impl:allocate_size")
@@ -171,6 +178,52 @@ def is_forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_under(transform: str) -> bool:
+    """Return whether `torch.func` applies `transform`, `"Vmap"` or `"Jvp"`, to this call."""
+    if torch.compiler.is_dynamo_compiling() or not are_func_transforms_active():
+        return False
+    return any(level.key().name == transform for level in _func_transforms())
+
+
+def has_tangent(tensors: Iterable[Tensor | None]) -> bool:
+    """Return whether any of `tensors` may carry a forward-mode tangent."""
+    if not is_forward_ad_active():  # in any thread
+        return False
+    if torch.compiler.is_dynamo_compiling() or is_under("Jvp"):
+        return True
+    unpack = torch.autograd.forward_ad.unpack_dual
+    with _without_func_transforms():
+        return any(
+            x is not None and unpack(torch.func.debug_unwrap(x)).tangent is not None
+            for x in tensors
+        )
+
+
+def is_exporting_onnx() -> bool:
+    """Return whether `torch.onnx.export` is tracing this call."""
+    return (is_compiling() or is_jit_tracing()) and _any_thread_exports_onnx()
+
+
+def _any_thread_exports_onnx() -> bool:
+    # `torch.onnx` is slow to import, and no export runs before it has been.
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def teach_flop_counters(operator: Any, formula: Callable[..., int]) -> None:
+    """Give this thread's `FlopCounterMode`s a `formula` of the operator's arguments.
+
+    `register_flop_formula` would have to run on import, and its module imports Triton.
+    """
+    for mode in _dispatch_modes():
+        if type(mode).__name__ == "_FlopCounterMode":
+            mode.counter.flop_registry.setdefault(operator, formula)
+
+
+def has_values(x: Any) -> bool:
+    """Return whether `x` is a tensor whose values exist: neither a fake nor a meta tensor."""
+    return isinstance(x, Tensor) and not (x.is_meta or isinstance(x, _FakeTensor))
+
+
 def version_of(x: Tensor) -> int:
     """Return the counter that PyTorch raises on each write to `x`."""
     return x._version
@@ -237,6 +290,9 @@ def assume_constant_result(function: Callable[..., Any]) -> Callable[..., Any]:
     """Do what `torch.compiler.assume_constant_result` does, without its slow import."""
     function.__dict__["_dynamo_marked_constant"] = True
     return function
+
+
+assume_constant_result(_any_thread_exports_onnx)  # the compiler would answer False for it
 
 
 def dynamic_size(least: int = 0) -> int:

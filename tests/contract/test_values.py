@@ -153,16 +153,3 @@ def test_nothing_is_changed(attend):
     assert all(same_bits(x.detach(), copies[name]) for name, x in tensors.items())
     assert torch.equal(state, torch.get_rng_state())
     assert threads == torch.get_num_threads()
-
-
-def test_second_derivatives_are_right_or_raise(attend, backend):
-    q, k, v = (x.requires_grad_() for x in qkv(1, 1, 4, 4, 3).values())
-    if backend == "reference":
-        inputs = [x.detach().double().requires_grad_() for x in (q, k, v)]
-        assert torch.autograd.gradgradcheck(lambda *x: attend(*x, ks.causal(4)), inputs)
-        return
-    (d_q,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(
-        RuntimeError, match="not implemented" if attend.is_sdpa else "second derivative"
-    ):
-        (d_q.square().sum() + q.sum()).backward()

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import keyspan as ks
 from keyspan.functional.operator import Operator
@@ -129,12 +129,6 @@ def test_gradients_per_sample():
         )
 
     torch.testing.assert_close(per_sample(ks.scaled_dot_product_attention), per_sample(sdpa))
-
-
-def test_forward_mode_raises():
-    q = torch.randn(1, 1, 4, 4)
-    with forward_ad.dual_level(), pytest.raises((NotImplementedError, RuntimeError), match="jvp"):
-        ks.attention(forward_ad.make_dual(q, q), q, q)
 
 
 def test_a_lazily_negated_view_is_read_right():
@@ -327,7 +321,9 @@ def _product_gradient(terms, result, d_result, wanted):
     return {"x": _product(terms._replace(x=d_result)), "addends": [d_sum for _ in terms.addends]}
 
 
-product = Operator("test_product", _product, lambda t: torch.empty_like(t.x), _product_gradient)
+product = Operator(
+    "test_product", _product, lambda t: torch.empty_like(t.x), gradient=_product_gradient
+)
 
 
 @pytest.mark.parametrize("count", [0, 2])
@@ -341,3 +337,17 @@ def test_a_list_of_tensors_gets_its_gradients(count):
         torch.testing.assert_close(torch.autograd.grad(run(product, *inputs), inputs), want)
     each = torch.func.grad(lambda *x: step(product, *x), tuple(range(1 + count)))
     torch.testing.assert_close(torch.vmap(each)(*inputs), want)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize(
+    ("mask", "cells"), [(None, 400), (ks.causal(20), 210), (ks.causal(20).to_dense(), 210)]
+)
+def test_the_flop_counter_counts_the_visible_cells(backend, mask, cells):
+    tensors = {name: x.requires_grad_() for name, x in qkv(2, 4, 20, 20, 16, v_dim=8).items()}
+    with FlopCounterMode(display=False) as forward:
+        out = ks.attention(**tensors, mask=mask, backend=backend)
+    with FlopCounterMode(display=False) as backward:
+        out.sum().backward()
+    assert forward.get_total_flops() == 2 * 4 * cells * 2 * (16 + 8)
+    assert backward.get_total_flops() == 2 * 4 * cells * 2 * (3 * 16 + 2 * 8)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from keyspan.backends import devices, dropout
 from keyspan.backends.contract import Problem
-from keyspan.backends.products import Dots, Mix
+from keyspan.backends.products import visible_dots, weighted_sum
 from keyspan.backends.upload import dense
 
 
-def attention(problem: Problem) -> tuple[Tensor, Tensor]:
-    """Return the output and the log-sum-exp, in float64. MPS has none, and gets float32."""
-    dtype = torch.float32 if devices.platform(problem.q.device) == "mps" else torch.float64
+def attention(problem: Problem, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
+    """Return the output and the log-sum-exp, in `dtype`. MPS has no float64, and gets float32."""
+    dtype = torch.float32 if devices.platform(problem.q.device) == "mps" else dtype
     logits, visible = scores(problem, dtype)
     weights, lse = softmax(logits, visible, problem.sinks)
     if problem.seed is not None:
@@ -22,7 +22,7 @@ def attention(problem: Problem) -> tuple[Tensor, Tensor]:
         kept = dropout.kept(problem.seed, sequence * heads + head, row, key, problem.dropout)
         weights = weights * kept * dropout.rescale(problem.dropout)
     v = _per_query_head(problem.v.to(dtype), problem.q)
-    return Mix.apply(weights, v, visible), lse
+    return weighted_sum(weights, v, visible), lse
 
 
 def scores(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -32,7 +32,7 @@ def scores(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     visible = dense(problem.mask, q.device)
     if problem.bias is not None:
         visible = visible & (problem.bias != -math.inf)
-    return _modify_scores(problem, Dots.apply(q, k, visible)), visible
+    return _modify_scores(problem, visible_dots(q, k, visible)), visible
 
 
 def _modify_scores(problem: Problem, scores: Tensor) -> Tensor:

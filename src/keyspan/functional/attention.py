@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyspan.backends import devices, reference
 from keyspan.backends.contract import Problem, Result, sum_dtype
-from keyspan.functional import checks
+from keyspan.functional import checks, dense, sharded
 from keyspan.functional.attention_op import attention_forward
 from keyspan.functional.choice import choose_backend
 from keyspan.functional.on_sdpa import attention_on_sdpa
@@ -74,14 +74,37 @@ def attention(
     q, k, v, shape = checks.read_qkv(q, k, v)
     mask = checks.read_mask(mask, shape, like=q, advice=_USE_BIAS)
     backend = choose_backend(backend, q, v, _beyond_sdpa(softcap, sinks, return_lse))
-    if backend == "reference":
-        check_cells("The reference back end's scores", shape)
-        mask = checks.dense(mask, q)
     problem = _read_problem(q, k, v, shape, mask, scale, bias, softcap, sinks, dropout)
-    if backend == "sdpa":
+    if not sharded.is_sharded(q):
+        return _solve(problem, mask, backend, return_lse)
+    sharding = sharded.Sharding(q, k.shape[1])
+    local = _solve(
+        *sharding.local_problem(problem, mask), backend, return_lse, sharding.seed_offset()
+    )
+    return (
+        (sharding.whole(local[0]), sharding.whole(local[1]))
+        if return_lse
+        else sharding.whole(local)
+    )
+
+
+def _solve(
+    problem: Problem,
+    mask: Mask | Tensor | None,
+    backend: str,
+    return_lse: bool,
+    seed_offset: int = 0,
+) -> Any:
+    """Run a checked `problem`, whose mask the caller gave as `mask`."""
+    q = problem.q
+    if backend == "sdpa" and not dense.is_needed(problem):
         return attention_on_sdpa(problem, mask)
+    if backend == "reference":
+        check_cells("The reference back end's scores", (*q.shape[:3], problem.k.shape[2]))
+        problem = problem._replace(mask=checks.dense(mask, q))
     if problem.dropout:  # the seed is drawn last, so that a refused call leaves the generator alone
-        problem = problem._replace(seed=torch.randint(2**62, (), device=q.device))
+        seed = torch.randint(2**62, (), device=q.device)
+        problem = problem._replace(seed=seed + seed_offset if seed_offset else seed)
     if backend == "reference":
         out, lse = reference.attention(problem)
         return (out.to(q.dtype), lse.to(sum_dtype(q.dtype))) if return_lse else out.to(q.dtype)

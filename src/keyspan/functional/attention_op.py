@@ -6,14 +6,18 @@ gradients that need no kernel: those of the sinks, and of a bias that is equal f
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from keyspan import torch_internals
 from keyspan.backends import devices
 from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, sum_dtype, unfused
+from keyspan.functional import dense
 from keyspan.functional.choice import backend_module
 from keyspan.functional.operator import Operator
+from keyspan.mask import spans
 from keyspan.mask.encoding import decode_operand
 
 _MASK = Problem._fields.index("mask")
@@ -110,6 +114,24 @@ def _backward(
 
 def _gradient(
     problem: Problem, backend: str, result: Result, d_result: Result, wanted: Collection[str]
+) -> dict[str, Any]:
+    """Return the kernels' gradients. Where autograd asks for it, they can be differentiated."""
+    if not dense.is_differentiated(d_result.out, d_result.row_sum):
+        return _kernel_gradient(problem, backend, result, d_result, wanted)
+    gradients = _kernel_gradient(
+        dense.detached(problem), backend, _detached(result), _detached(d_result), wanted
+    )
+    d_out = torch.zeros_like(result.out) if d_result.out is None else d_result.out
+    d_lse = None if d_result.row_sum is None else d_result.row_sum * result.row_sum
+    return dense.differentiable(gradients, problem, d_out, d_lse)
+
+
+def _detached(result: Result) -> Result:
+    return Result._make(x if x is None else x.detach() for x in result)
+
+
+def _kernel_gradient(
+    problem: Problem, backend: str, result: Result, d_result: Result, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     bias = problem.bias if "bias" in wanted else None
     bias_per_key = bias is not None and bias.shape[3] != 1
@@ -154,7 +176,35 @@ def _d_shift(problem: Problem, result: Result, delta: Tensor) -> Tensor:
     return (delta * sink_share).masked_fill(result.row_sum == 0, 0)
 
 
+def _visible_count(problem: Problem) -> int:
+    """Count the visible cells of all heads. A mask without values counts as showing all."""
+    shape = *problem.q.shape[:3], problem.k.shape[2]
+    if _is_empty(problem) or not torch_internals.has_values(problem.mask):
+        return math.prod(shape)
+    mask = decode_operand(problem.mask, shape)
+    count = mask.count_nonzero() if isinstance(mask, Tensor) else spans.row_counts(mask).sum()
+    return int(count) * (math.prod(shape) // math.prod(mask.shape))
+
+
+def _forward_flops(problem: Problem, backend: str) -> int:
+    """Count `q @ kᵀ` and `p @ v`."""
+    return 2 * _visible_count(problem) * (problem.q.shape[3] + problem.v.shape[3])
+
+
+def _backward_flops(problem: Problem, *_: Any) -> int:
+    """Count the scores again, `d_probs` and the three gradients, as PyTorch does for its own."""
+    return 2 * _visible_count(problem) * (3 * problem.q.shape[3] + 2 * problem.v.shape[3])
+
+
 attention_forward = Operator(
-    "attention", _forward, _empty_result, _gradient, constant_results=["row_max"]
+    "attention",
+    _forward,
+    _empty_result,
+    dense=dense.forward,
+    flops=_forward_flops,
+    gradient=_gradient,
+    constant_results=["row_max"],
 )
-attention_backward = Operator("attention_backward", _backward, _empty_gradients)
+attention_backward = Operator(
+    "attention_backward", _backward, _empty_gradients, flops=_backward_flops
+)

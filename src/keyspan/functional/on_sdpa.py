@@ -3,15 +3,19 @@
 There PyTorch's own autograd follows it, so the backward pass does not repeat the forward one.
 """
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from keyspan import torch_internals
 from keyspan.backends import devices, sdpa
 from keyspan.backends.contract import Problem
-from keyspan.functional import checks
+from keyspan.functional import checks, dense
 from keyspan.functional.attention_op import attention_forward
 from keyspan.mask.core import Mask, spans_of
+from keyspan.mask.spans import Spans
 
 
 def attention_on_sdpa(problem: Problem, mask: Mask | Tensor | None) -> Tensor:
@@ -28,9 +32,15 @@ def attention_on_sdpa(problem: Problem, mask: Mask | Tensor | None) -> Tensor:
         return attention_forward(problem, "sdpa").out.to(q.dtype)
     if hides_spans:
         return sdpa.attention(problem._replace(mask=checks.dense(mask, q)))
+    attend: Any = sdpa.attention
     if isinstance(mask, Mask):
         devices.refuse_capture(q.device)
-        return sdpa.attention(problem._replace(mask=spans_of(mask)))
-    if mask is not None and mask.device != q.device and not torch.compiler.is_dynamo_compiling():
+        attend = functools.partial(_attend_with_spans, spans_of(mask))
+    elif mask is not None and mask.device != q.device and not torch.compiler.is_dynamo_compiling():
         devices.refuse_capture(q.device)
-    return sdpa.attention(problem)
+    # The dense definition could not repeat PyTorch's dropout either.
+    return attend(problem) if problem.dropout else dense.with_second_derivatives(attend, problem)
+
+
+def _attend_with_spans(mask: Spans, problem: Problem) -> Tensor:
+    return sdpa.attention(problem._replace(mask=mask))

@@ -31,6 +31,8 @@ class Operator(Generic[P, R]):
         name: The operator's name.
         run: Computes the result. The schema comes from its annotations: see `Signature`.
         fake: Takes the same arguments, and returns empty tensors like the result.
+        dense: Computes the result in standard operators, for forward mode and for ONNX.
+        flops: Takes the same arguments, and returns what `FlopCounterMode` should count.
         gradient: `gradient(*arguments, result, d_result, wanted)` returns gradients by the names of
             their fields. `wanted` holds the names that need one. `d_result` has the form of
             `result`, with `None` for zeros.
@@ -43,6 +45,9 @@ class Operator(Generic[P, R]):
         name: str,
         run: Callable[P, R],
         fake: Callable[P, R],
+        *,
+        dense: Callable[P, R] | None = None,
+        flops: Callable[P, int] | None = None,
         gradient: Callable[..., Mapping[str, Any]] | None = None,
         unsaved: Collection[str] = (),
         constant_results: Collection[str] = (),
@@ -53,6 +58,8 @@ class Operator(Generic[P, R]):
         self._outputs = Signature({"result": returns})
         self._inputs = Signature(annotations)
         self._run: Callable[..., R] = run
+        self._dense: Callable[..., R] | None = dense
+        self._flops: Callable[..., int] | None = flops
         self._gradient = gradient
         self._unsaved = [self._inputs.tensor_names.index(field) for field in unsaved]
         self._constant_results = [self._outputs.tensor_names.index(f) for f in constant_results]
@@ -71,13 +78,13 @@ class Operator(Generic[P, R]):
 
     def __call__(self, *arguments: P.args, **_: P.kwargs) -> R:
         fields = self._inputs.to_fields(arguments)
-        if torch.compiler.is_dynamo_compiling():
-            return self._dispatch(fields)
+        if (
+            torch_internals.is_traced()
+            or torch_internals.is_forward_ad_active()
+            or torch_internals.is_profiling()
+        ):
+            return self._call_under_tool(arguments, fields)
         tensors = self._inputs.tensors(fields)
-        if torch_internals.are_func_transforms_active():
-            return self._result(self._transformable(self._inputs.constants(fields), *tensors))
-        if torch_internals.is_traced() or torch_internals.is_profiling():
-            return self._dispatch(fields)
         needs_gradient = False
         for x in tensors:
             if x is None:
@@ -85,10 +92,25 @@ class Operator(Generic[P, R]):
             if not _is_in_memory(x):
                 return self._dispatch(fields)
             needs_gradient = needs_gradient or x.requires_grad
-        # An autograd.Function also refuses forward-mode tangents, which `run` would drop.
-        if (needs_gradient and torch.is_grad_enabled()) or torch_internals.is_forward_ad_active():
+        if needs_gradient and torch.is_grad_enabled():
             return self._result(self._eager(arguments, *tensors))
         return self._run(*arguments)
+
+    def _call_under_tool(self, arguments: Sequence[Any], fields: Sequence[Any]) -> R:
+        """Run a call that one of PyTorch's tools traces, transforms or profiles."""
+        if self._dense is not None and takes_dense_way(self._inputs, fields):
+            return self._dense(*arguments)
+        if torch.compiler.is_dynamo_compiling():
+            return self._dispatch(fields)
+        if self._flops is not None:
+            torch_internals.teach_flop_counters(self.registered.overloadpacket, self._count_flops)
+        if torch_internals.are_func_transforms_active():
+            constants, tensors = self._inputs.constants(fields), self._inputs.tensors(fields)
+            return self._result(self._transformable(constants, *tensors))
+        return self._dispatch(fields)
+
+    def _count_flops(self, *fields: Any, out_val: Any) -> int:
+        return self._flops(*self._inputs.to_values(fields)) if self._flops else 0
 
     # Through the dispatcher.
 
@@ -186,8 +208,8 @@ class Operator(Generic[P, R]):
         """Return the gradient of each input tensor, given which of them need one."""
         if self._gradient is None:
             raise RuntimeError(
-                "keyspan's fused kernels have no second derivative. "
-                'ks.attention(..., backend="reference") has one, as masked_softmax has in float64.'
+                f"{self.registered} has no derivative, so this traced graph has no second "
+                "derivative. Differentiate the function that it was traced from."
             )
         saved = ctx.saved_tensors
         inputs, results = saved[: len(needed)], saved[len(needed) :]
@@ -195,15 +217,23 @@ class Operator(Generic[P, R]):
         if not torch_internals.is_traced():
             _check_storages(names, inputs)
             _check_storages(itertools.repeat("The result or its gradient"), (*results, *d_results))
+        fields = self._inputs.join(ctx.constants, inputs)
         by_name = self._gradient(
-            *self._inputs.to_values(self._inputs.join(ctx.constants, inputs)),
+            *self._inputs.to_values(fields),
             self._result(results),
             self._result(d_results),
             set(itertools.compress(names, needed)),
         )
-        gradients = [by_name.get(name) for name in self._inputs.tensor_names]
-        listed = by_name.get(self._inputs.list_name or "")
-        return gradients + list(listed or [None] * (len(inputs) - len(gradients)))
+        return self._inputs.from_names(by_name, fields)
+
+
+def takes_dense_way(signature: Signature, fields: Sequence[Any]) -> bool:
+    """Return whether a call carries forward-mode tangents, or is being exported to ONNX."""
+    if torch_internals.is_exporting_onnx():
+        return True
+    return torch_internals.is_forward_ad_active() and torch_internals.has_tangent(
+        [] if torch.compiler.is_dynamo_compiling() else signature.tensors(fields)
+    )
 
 
 def _function(name: str, **methods: Any) -> Callable[..., tuple[Any, ...]]:

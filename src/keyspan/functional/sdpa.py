@@ -14,7 +14,7 @@ from keyspan.functional.attention import attention
 from keyspan.mask.arguments import as_tensor, distinct
 from keyspan.mask.builders import causal
 from keyspan.mask.core import Mask
-from keyspan.torch_internals import is_traced
+from keyspan.torch_internals import is_jit_tracing, is_traced
 
 _recent_causal = functools.lru_cache(maxsize=8)(causal)  # every layer asks for the same plan
 
@@ -53,6 +53,9 @@ def scaled_dot_product_attention(
         _check_each(query, key, value)
         q, k, v = (pad(x, (0, 1)) for x in (query, key, value))
         return scaled_dot_product_attention(q, k, v, *options)[..., :v_dim]
+    if is_causal and attn_mask is None and is_jit_tracing():  # a Mask would fix the lengths
+        cells = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
+        attn_mask, is_causal = cells.tril(), False
     mask, dense = _split_masks(attn_mask, is_causal, query.shape[-2], key.shape[-2])
     q, k, v = _broadcast(query, key, value, enable_gqa)
     if dense is not None:
@@ -166,8 +169,9 @@ def _attend(
 ) -> Tensor:
     if dense is None or dense.dtype != torch.bool:
         return attention(q, k, v, mask, bias=dense, scale=scale, dropout=dropout)
-    allowed = dense if mask is None else dense & checks.dense(mask, dense)
-    return attention(q, k, v, allowed, scale=scale, dropout=dropout)
+    if mask is not None:  # beside a tensor, it can only come from `is_causal`
+        dense = dense.expand(-1, -1, q.shape[2], k.shape[2]).tril()
+    return attention(q, k, v, dense, scale=scale, dropout=dropout)
 
 
 def _attend_nested(q: Any, k: Tensor, v: Tensor, options: Any) -> Tensor:

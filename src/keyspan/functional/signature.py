@@ -112,3 +112,17 @@ class Signature:
             return self._reorder((*constants, *tensors))
         count = len(self.tensor_names)
         return self._reorder((*constants, *tensors[:count], list(tensors[count:])))
+
+    def by_name(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        """Return `tensors` by the names of their fields, with the list's items as one list."""
+        named = dict(zip(self.tensor_names, tensors, strict=False))
+        if self.list_name is not None:
+            named[self.list_name] = list(tensors[len(self.tensor_names) :])
+        return named
+
+    def from_names(self, named: Mapping[str, Any], like: Sequence[Any]) -> list[Any]:
+        """Undo `by_name`, with `None` for missing names. `like` holds fields of the same sizes."""
+        tensors = [named.get(name) for name in self.tensor_names]
+        if self.list_name is not None:
+            tensors += named.get(self.list_name) or [None] * len(like[self._list_slots[0]])
+        return tensors

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyspan.backends import reference
 from keyspan.backends.contract import sum_dtype
-from keyspan.functional import checks
+from keyspan.functional import checks, dense
 from keyspan.functional.choice import backend_module, runs_on_cpu_kernels
 from keyspan.functional.operator import Operator
 from keyspan.mask.arguments import Ints, as_tensor, integer
@@ -138,5 +138,40 @@ def _gradient(
     return {} if d_weights is None else {"scores": _softmax_backward(weights, mask, d_weights)}
 
 
-_softmax = Operator("masked_softmax", _forward, _empty_like, _gradient, unsaved=["scores"])
-_softmax_backward = Operator("masked_softmax_backward", _backward, _empty_like)
+def _dense_forward(scores: Tensor, mask: Tensor | None) -> Tensor:
+    visible = dense.visible_cells(mask, scores.shape, scores.device)
+    weights, _ = reference.softmax(scores.to(sum_dtype(scores.dtype)), visible)
+    return weights.to(scores.dtype)
+
+
+def _dense_backward(weights: Tensor, mask: Tensor | None, d_weights: Tensor) -> Tensor:
+    visible = dense.visible_cells(mask, weights.shape, weights.device)
+    terms = weights * torch.where(visible, d_weights, 0).to(sum_dtype(weights.dtype))
+    d_scores = terms - weights * terms.sum(3, keepdim=True)
+    return torch.where(visible, d_scores, 0).to(weights.dtype)
+
+
+def _second_gradient(
+    weights: Tensor, mask: Tensor | None, d_weights: Tensor, _: Tensor, d_result: Any, wanted: Any
+) -> dict[str, Tensor]:
+    if d_result is None:
+        return {}
+    pull_back = torch.func.vjp(lambda w, d: _dense_backward(w, mask, d), weights, d_weights)[1]
+    return dict(zip(("weights", "d_weights"), pull_back(d_result), strict=True))
+
+
+_softmax = Operator(
+    "masked_softmax",
+    _forward,
+    _empty_like,
+    dense=_dense_forward,
+    gradient=_gradient,
+    unsaved=["scores"],
+)
+_softmax_backward = Operator(
+    "masked_softmax_backward",
+    _backward,
+    _empty_like,
+    dense=_dense_backward,
+    gradient=_second_gradient,
+)
