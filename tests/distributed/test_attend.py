@@ -52,6 +52,18 @@ def test_empty_shards_batches_and_masks(on_ranks):
     on_ranks(edges)
 
 
+def under_a_chosen_backend():
+    tensors, mask = qkv(1, 2, 70, 70, 8), ks.causal(70)
+    with ks.backend("sdpa"):
+        assert_matches_reference(whole_attention, tensors, mask=mask)
+        with pytest.raises(ValueError, match='backend="sdpa" cannot take softcap'):
+            whole_attention(**tensors, mask=mask, softcap=2.0)
+
+
+def test_ks_backend_reaches_each_rank(on_ranks):
+    on_ranks(under_a_chosen_backend)
+
+
 def subgroups():
     pair, single = dist.new_group([0, 2]), dist.new_group([1])
     ours, theirs = (single, pair) if dist.get_rank() == 1 else (pair, single)

@@ -11,7 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import keyspan as ks
-from keyspan.backends import upload
+from keyspan.backends import sdpa, upload
+from keyspan.backends.contract import Problem
+from keyspan.mask.core import spans_of
 from keyspan.torch_internals import TorchDispatchMode, tree_leaves
 from tests import gpus
 
@@ -90,10 +92,10 @@ def costs_of(platform, call, monkeypatch):
     return costs
 
 
-def step(mask, batch=4, q_len=N, kv_len=N, dtype=torch.bfloat16, dim=128, kv_batch=0, **options):
+def step(mask, batch=4, q_len=N, kv_len=N, dtype=torch.bfloat16, dim=128, **options):
     """One layer's attention with 32 query heads and 8 key heads: decoding, or else training."""
     training = q_len > 1
-    shapes = (batch, q_len, 32, dim), *[(kv_batch or batch, kv_len, 8, dim)] * 2
+    shapes = (batch, q_len, 32, dim), *[(batch, kv_len, 8, dim)] * 2
     inputs = [
         torch.empty(shape, dtype=dtype, device="meta").transpose(1, 2).requires_grad_(training)
         for shape in shapes
@@ -207,6 +209,15 @@ def test_a_batch_too_large_for_one_launch_is_cut(monkeypatch):
     batch = 70_000
     mask = ks.valid_lengths(1 + torch.arange(batch) % 4, 4)
     assert costs_of("cuda", step(mask, batch, 4, 4), monkeypatch).kernels.total() == 2
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_keys_that_all_sequences_share_are_not_copied_for_each(ragged, monkeypatch):
+    mask = spans_of(ks.causal(1, N, offset=N - 1 - torch.arange(64))) if ragged else None
+    q = torch.empty(64, 8, 1, 128, dtype=torch.bfloat16, device="meta")
+    k = q.new_empty(1, 8, N, 128)
+    problem = Problem(q, k, k, mask, None, None, None, scale=1.0, softcap=0.0, dropout=0.0)
+    assert costs_of("cuda", lambda: sdpa.attention(problem), monkeypatch).largest <= k.nbytes
 
 
 @pytest.mark.parametrize("platform", ["cuda", "mps"])

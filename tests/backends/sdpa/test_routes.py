@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import keyspan as ks
+from keyspan.backends.contract import Problem
 from keyspan.backends.partition import Costs
 from keyspan.backends.sdpa import kernels, routes
 from keyspan.backends.sdpa.pieces import find_pieces
@@ -130,6 +131,22 @@ def test_random_calls_in_many_blocks(platform, seed):
     tensors, options = random_call(seed, torch.float64, (1, 40, 130, 200), (1, 8))
     tensors.pop("sinks", None)
     assert_matches_reference(attend, tensors, mask=options["mask"], scale=options["scale"])
+
+
+@pytest.mark.parametrize("name", ["right padding", "window", "ragged cache"])
+@pytest.mark.parametrize("biased", [False, True])
+def test_keys_that_all_sequences_share(platform, name, biased):
+    mask = PIECES[name][0]()
+    tensors = tensors_for(mask)
+    tensors |= {"k": tensors["k"][:1], "v": tensors["v"][:1]}
+    if biased:
+        tensors["bias"] = torch.randn(1, 4, *mask.shape[2:]).half()
+
+    def shared(q, k, v, mask, bias=None):
+        numbers = {"scale": q.shape[3] ** -0.5, "softcap": 0.0, "dropout": 0.0}
+        return routes.attention(Problem(q, k, v, spans_of(mask), bias, None, None, **numbers))
+
+    assert_matches_reference(shared, tensors, mask=mask)
 
 
 def test_the_largest_float_in_unseen_keys_and_empty_rows_changes_nothing(platform):
