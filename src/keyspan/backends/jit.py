@@ -1,51 +1,107 @@
-"""Compiling with Numba: the shared options, and a disk cache that sees every source file."""
+"""Compiling with Numba. A function is one of three kinds, by who calls it.
+
+    entry     Python
+    native    C, such as OpenMP
+    inner     other compiled code
+
+None uses fastmath, which would remove the handling of NaN and Inf that the promises rest on.
+"""
 
 import functools
-import hashlib
-from collections.abc import Callable
-from pathlib import Path
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
+from numba import types
+from numba.core import ccallback, codegen, compiler, registry
+from numba.extending import intrinsic
 
-_BACKENDS = Path(__file__).parent
-# What compiled code may use from outside its own folder.
-_COMMON_SOURCES = ("jit.py", "contract.py", "dropout.py", "plan/layout.py")
+from keyspan.backends.cache import DiskCache
 
-# No fastmath: it would remove the handling of NaN and Inf that the promises rest on.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
+Function = Callable[..., Any]
 
-# For functions that only compiled code calls. They are compiled when that code is.
-inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+_ERROR_MODEL = "numpy"  # a division has no check for zero
 
 
-@functools.cache
-def _fingerprint(folder: Path) -> str:
-    """A hash of all source files that the compiled functions in `folder` may use."""
-    files = [*sorted(folder.glob("*.py")), *(_BACKENDS / name for name in _COMMON_SOURCES)]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
-
-
-def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    # Numba notices edits to the function's own file only. Its cache files carry the name.
-    folder = Path(function.__code__.co_filename).parent
-    function.__qualname__ = f"{function.__name__}_{_fingerprint(folder)}"
-    try:
-        return compiler(cache=True, **_OPTIONS)(function)
-    except (RuntimeError, OSError):  # there is no folder to write to
-        return compiler(**_OPTIONS)(function)
-
-
-def entry(function: Callable[..., Any]) -> Any:
+def entry(function: Function) -> Any:
     """A function that Python calls. Its first call compiles it, or loads it from disk.
 
     It must fill arrays that it is given, and return only numbers. To return an array Numba runs
     Python code, in which a Ctrl-C would turn into a SystemError.
     """
-    return _cached(functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True), function)
+    compiled = numba.njit(function, nogil=True, no_cfunc_wrapper=True, error_model=_ERROR_MODEL)
+    compiled._cache = DiskCache(function)
+    return compiled
 
 
-def native(function: Callable[..., Any], signature: Any) -> Any:
-    """`function` as a C function, compiled or loaded from disk now."""
-    return _cached(functools.partial(numba.cfunc, signature), function)
+def native(function: Function, signature: Any) -> Any:
+    """`function` as a C function, which is compiled or loaded from disk now."""
+    both_types = signature.args, signature.return_type
+    compiled = ccallback.CFunc(function, both_types, {}, {"error_model": _ERROR_MODEL})
+    compiled._cache = DiskCache(function)
+    compiled.compile()
+    return compiled
+
+
+def named_intrinsic(names: Iterable[str], define: Function) -> Any:
+    """A Numba intrinsic whose arguments may be passed by position, or by these names.
+
+    `define(*argument_types)` returns its signature, and a function that emits a call.
+    """
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    declared = inspect.Signature([inspect.Parameter(name, kind) for name in ("_context", *names)])
+
+    def typer(*given: Any, **named: Any) -> Any:
+        _, *argument_types = declared.bind(*given, **named).args
+        return define(*argument_types)
+
+    typer.__signature__ = declared  # type: ignore[attr-defined]
+    return intrinsic(typer)
+
+
+class _LinkedOnly(codegen.JITCodeLibrary):
+    """Code that stays as plain LLVM IR, until it is optimised as part of its outermost caller.
+
+    Numba would optimise it and make machine code of it, and again in each caller at every level.
+    """
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        """Leave the code as it is."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def inner(function: Function, always_inline: bool = False) -> Any:
+    """A function that only compiled code calls. It is compiled when that code is."""
+    flags = compiler.Flags()
+    flags.nrt = flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = _ERROR_MODEL
+    flags.forceinline = always_inline
+
+    @functools.cache
+    def compile_for(*argument_types: Any) -> Any:
+        typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
+        library = _LinkedOnly(target.codegen(), function.__name__)
+        return compiler.compile_extra(
+            typing, target, function, argument_types, None, flags, {}, library
+        )
+
+    def define(*argument_types: Any) -> Any:
+        # To Numba, each constant has a type of its own, and would get a copy of the function.
+        compiled = compile_for(*map(types.unliteral, argument_types))
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            context.add_linking_libs([compiled.library])
+            return context.call_internal(builder, compiled.fndesc, signature, values)
+
+        return compiled.signature, emit
+
+    return named_intrinsic(inspect.signature(function).parameters, define)
+
+
+inlined = functools.partial(inner, always_inline=True)

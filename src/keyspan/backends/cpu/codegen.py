@@ -14,16 +14,14 @@ from typing import Any, TypeAlias
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from keyspan.backends.jit import native
+from keyspan.backends.jit import Function, named_intrinsic, native
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
 
 Builder: TypeAlias = Any  # llvmlite's IRBuilder
 Value: TypeAlias = Any  # an LLVM value
-Function = Callable[..., Any]
 
 _PLAIN_TYPES = {int: types.int64, float: types.float32, bool: types.boolean, None: types.void}
 
@@ -46,13 +44,10 @@ def _signature_of(function: Function) -> Any:
 
 
 def _intrinsic(signature: Any, names: list[str], emit: Function) -> Any:
-    def typer(*_: Any, **__: Any) -> Any:
+    def define(*_: Any) -> Any:
         return signature, lambda context, builder, _, values: emit(builder, *values)
 
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind) for name in ("typing_context", *names)]
-    typer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return intrinsic(typer)
+    return named_intrinsic(names, define)
 
 
 def primitive(signature: Any) -> Callable[[Function], Any]:

@@ -202,15 +202,15 @@ def store_first(builder: Builder, dtype: Value, at: Value, x: Value, count: Valu
     _emit_switch(builder, dtype, emit)
 
 
-def for_each_dtype(function: Callable[..., Any]) -> Any:
-    """Compile `function(dtype, ...)` once for each dtype, so that its loops do not branch on it."""
-    body = inlined(function)
+def for_each_dtype(copy: Callable[..., Any]) -> Any:
+    """Compile a function that copies once for each dtype, so that its loops do not branch on it."""
+    body = inlined(copy)
 
-    def dispatch(dtype: int, *arguments: Any) -> Any:
+    def dispatch(dtype: int, target: Any, source: Any, rows: int, columns: int, factor: Any) -> Any:
         if dtype == FLOAT32:
-            return body(FLOAT32, *arguments)
+            return body(FLOAT32, target, source, rows, columns, factor)
         if dtype == BFLOAT16:
-            return body(BFLOAT16, *arguments)
-        return body(FLOAT16, *arguments)
+            return body(BFLOAT16, target, source, rows, columns, factor)
+        return body(FLOAT16, target, source, rows, columns, factor)
 
     return inlined(dispatch)
