@@ -4,7 +4,6 @@ import importlib
 from types import ModuleType
 
 from keyspan import convert, nn
-from keyspan.backends import process as process
 from keyspan.functional.attention import attention, attention_weights, merge_attention
 from keyspan.functional.choice import backend
 from keyspan.functional.replace import replace_sdpa

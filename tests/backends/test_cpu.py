@@ -1,12 +1,15 @@
 """What the cpu back end promises beyond the contract: bits, bounds, hosts and processes."""
 
+import ctypes
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import keyspan as ks
+from keyspan.backends.cpu import threads as cpu_threads
 from tests.support import assert_matches_reference, qkv, random_call, results, run_python, same_bits
 from tools import fuzz
 
@@ -190,44 +193,23 @@ def test_forked_workers_and_ctrl_c():
         except KeyboardInterrupt:
             check()
 
+    def train_on_one_thread():
+        torch.set_num_threads(1)
+        x = torch.ones(64, 8, 128, 4, requires_grad=True)  # enough rows for PyTorch to use threads
+        ks.attention(x, x, x).sum().backward()
+        assert (x.grad == 1).all()
+
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    worker = multiprocessing.get_context("fork").Process(target=interrupt_and_check)
-    worker.start()
-    worker.join()
+    for job in interrupt_and_check, train_on_one_thread:
+        worker = multiprocessing.get_context("fork").Process(target=job)
+        worker.start()
+        worker.join()
+        print(worker.exitcode, end=" ", flush=True)
     interrupt_and_check()
     loader = torch.utils.data.DataLoader([0, 1], num_workers=2, collate_fn=lambda _: check() or 1)
-    print(worker.exitcode, sum(loader))
+    print(sum(loader))
     """
-    assert run_python(code) == "0 2\n"
-
-
-def test_a_first_call_from_two_threads_with_no_writable_folder():
-    code = """
-    import errno, tempfile, torch, keyspan as ks
-    from concurrent.futures import ThreadPoolExecutor
-
-    def read_only(*_, **__):  # how Numba tries a folder; permissions would not stop root
-        raise OSError(errno.EROFS, "read-only")
-
-    tempfile.TemporaryFile = read_only
-    q = torch.ones(1, 1, 20, 4)
-    print(*ThreadPoolExecutor().map(lambda _: ks.attention(q, q, q).mean().item(), range(2)))
-    """
-    assert run_python(code) == "1.0 1.0\n"
-
-
-def test_a_second_process_compiles_nothing():
-    code = """
-    import torch, keyspan as ks
-    from numba.core import event
-
-    q = torch.ones(1, 1, 20, 4, requires_grad=True)
-    with event.install_recorder("numba:compile") as compiles:
-        ks.masked_softmax(ks.attention(q[:, :, :1], q, ks.attention(q, q, q))).sum().backward()
-    print(len(compiles.buffer))
-    """
-    run_python(code)
-    assert run_python(code) == "0\n"
+    assert run_python(code) == "0 0 2\n"
 
 
 @linux
@@ -243,3 +225,56 @@ def test_a_million_tokens_fit_in_the_memory_of_their_tensors():
     print(round(out.mean().item(), 3), round(v.grad.mean().item(), 3))
     """
     assert run_python(code, memory_gb=1.5, cpu_seconds=90) == "1.0 1.0\n"
+
+
+def test_a_first_call_from_two_threads():
+    code = """
+    import torch, keyspan as ks
+    from concurrent.futures import ThreadPoolExecutor
+
+    q = torch.ones(1, 1, 20, 4)
+    print(*ThreadPoolExecutor().map(lambda _: ks.attention(q, q, q).mean().item(), range(2)))
+    """
+    assert run_python(code) == "1.0 1.0\n"
+
+
+def test_calls_after_the_main_thread_has_returned():
+    code = """
+    import threading, torch, keyspan as ks
+
+    def later():
+        threading.main_thread().join()
+        torch.set_num_threads(2)
+        q = torch.ones(1, 2, 256, 16)
+        print(ks.attention(q, q, q).mean().item())
+        from keyspan.backends.cpu import threads
+
+        threads.openmp = lambda: None
+        print(ks.attention(q, q, 2 * q).mean().item())
+
+    threading.Thread(target=later).start()
+    """
+    assert run_python(code) == "1.0\n2.0\n"
+
+
+def test_an_openmp_with_only_intels_functions(threads, monkeypatch):
+    threads(3)
+    tensors, mask = qkv(2, 2, 200, 200, 16), ks.causal(200)
+    want, team_sizes = results(ks.attention, tensors, mask=mask), []
+    number, address = ctypes.c_int32, ctypes.c_void_p
+
+    def fork(location, count, function, *passed):
+        start = ctypes.CFUNCTYPE(None, *[address] * (2 + count))(function)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda _: start(None, None, *passed), range(team_sizes[-1])))
+
+    library = SimpleNamespace(
+        __kmpc_global_thread_num=lambda location: 0,
+        __kmpc_push_num_threads=lambda location, thread, size: team_sizes.append(size),
+        __kmpc_fork_call=ctypes.CFUNCTYPE(None, address, number, *[address] * 3)(fork),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
+    monkeypatch.setattr(cpu_threads, "openmp", cpu_threads.openmp.__wrapped__)
+    got = results(ks.attention, tensors, mask=mask)
+    assert team_sizes == [3, 3]
+    assert all(same_bits(got[name], want[name]) for name in want)

@@ -10,8 +10,9 @@ Each file uses only those below it in this list.
     blocks                      walking the plan
     scratch, arguments          a thread's own memory; the record that describes a call
     matmul, matrix, prefetch    the matrix product; copies to and from scratch; fetching ahead
+    threads                     running a kernel on PyTorch's threads
     dtypes, simd, codegen       a vector type for Numba, made of LLVM instructions
-    host, threads               what the machine offers
+    host                        what the machine offers
 
 Compiled code holds no arrays. It works on addresses, which are integers, and every stride is in
 bytes. A *lane* is one of the float32s in a vector.
