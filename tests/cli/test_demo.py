@@ -1,11 +1,9 @@
 import re
 
-import numba
 import pytest
 import torch
 
 from keyspan.cli import demo, training
-from keyspan.cli.terminal import announce_compiling
 
 
 def test_the_demo_draws_the_masks_and_both_sides_learn_alike(keyspan, monkeypatch):
@@ -48,11 +46,3 @@ def test_the_clock_counts_attention_forward_and_backward_and_nothing_else(monkey
     trainer.step(next(training.batches(texts, 1)))
     assert trainer.attention_times == [11 * training.LAYERS]
     assert trainer.step_times == [2011 * training.LAYERS]
-
-
-def test_compiling_is_announced_once_and_only_when_it_happens(capsys):
-    first, second = numba.njit(lambda: 1), numba.njit(lambda: 2)
-    for notices in 1, 0:
-        with announce_compiling():
-            first(), second()
-        assert capsys.readouterr().err.count("Compiling") == notices

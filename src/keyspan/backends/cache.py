@@ -35,7 +35,7 @@ _UNUSED_FEATURES = (
     *("widekl", "xsave"),
 )
 
-unsaved: list[str] = []  # the functions that this process compiled, and could write nowhere
+write_errors: list[OSError] = []  # one for each compiled function that no folder would take
 
 
 def folders() -> list[Path]:
@@ -43,6 +43,18 @@ def folders() -> list[Path]:
     if numba.config.CACHE_DIR:
         return [Path(numba.config.CACHE_DIR, "keyspan")]
     return [_BACKENDS / "__pycache__", Path(AppDirs("keyspan", appauthor=False).user_cache_dir)]
+
+
+def describe_folder() -> str:
+    """Name the folder that holds kernels, or else the one that they would be written to."""
+    for folder in folders():
+        if any(folder.glob("*.kernel")):
+            return str(folder)
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return str(folder)
+    return "none is writable, so each process compiles: set NUMBA_CACHE_DIR"
 
 
 @functools.cache
@@ -110,7 +122,8 @@ class DiskCache(caching.NullCache):
     def save_overload(self, signature: Any, compiled: Any) -> None:
         payload = serialize.dumps(compiled._reduce())
         for path in self._paths(signature, compiled.codegen):
-            with contextlib.suppress(OSError):
-                _write(path, hashlib.sha256(payload).digest() + payload)
-                return
-        unsaved.append(self._function.__name__)
+            try:
+                return _write(path, hashlib.sha256(payload).digest() + payload)
+            except OSError as error:
+                refusal = error.with_traceback(None)
+        write_errors.append(refusal)

@@ -11,13 +11,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from keyspan.cli import bench, check, demo, info, show
+from keyspan.cli import bench, check, demo, info, show, warm
 from keyspan.cli.terminal import UserError, first_line
 from keyspan.mask.pictures.grid import printable
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "show": show, "check": check, "bench": bench, "info": info}
+_COMMANDS = {"demo": demo, "show": show, "check": check, "bench": bench, "warm": warm, "info": info}
 _USAGE_ERROR, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141  # exit codes, as a shell gives them
 
 

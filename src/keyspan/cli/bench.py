@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from keyspan.cli.terminal import UserError, announce_compiling, first_line, whole_number
+from keyspan.cli.terminal import UserError, first_line, whole_number
 from keyspan.functional.attention import attention
 from keyspan.functional.choice import BACKENDS, choose_backend
 from keyspan.mask import builders
@@ -64,19 +64,16 @@ def run(options: argparse.Namespace) -> int:
     print(f'The default here is "{choose_backend(None, q, q)}". A ratio over 1 beats PyTorch.\n')
     _print_row("mask", ["PyTorch", *names])
     faults = []
-    with announce_compiling():
-        for label, mask in _masks(options.batch, length).items():
-            right = _in_float64(inputs, d_out, mask)
-            theirs = _seconds(_pytorchs(label, mask, device), inputs, d_out)
-            cells = [f"{theirs * 1e3:.2f} ms"]
-            for name in names:
-                ours = functools.partial(attention, mask=mask, backend=name)
-                if fault := _fault(ours, inputs, d_out, right, _TOLERANCES[dtype]):
-                    faults.append(f'"{name}" on {label}: {fault}')
-                cells.append(
-                    "FAILED" if fault else f"{theirs / _seconds(ours, inputs, d_out):.2f}x"
-                )
-            _print_row(label, cells)
+    for label, mask in _masks(options.batch, length).items():
+        right = _in_float64(inputs, d_out, mask)
+        theirs = _seconds(_pytorchs(label, mask, device), inputs, d_out)
+        cells = [f"{theirs * 1e3:.2f} ms"]
+        for name in names:
+            ours = functools.partial(attention, mask=mask, backend=name)
+            if fault := _fault(ours, inputs, d_out, right, _TOLERANCES[dtype]):
+                faults.append(f'"{name}" on {label}: {fault}')
+            cells.append("FAILED" if fault else f"{theirs / _seconds(ours, inputs, d_out):.2f}x")
+        _print_row(label, cells)
     passed = "Outputs and gradients agree with float64, on one head of the last sequence."
     print("", *(faults or [passed]), sep="\n")
     return 1 if faults else 0

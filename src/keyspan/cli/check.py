@@ -5,7 +5,7 @@ import os
 import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
-from keyspan.cli.terminal import UserError, announce_compiling, first_line
+from keyspan.cli.terminal import UserError, first_line
 from keyspan.leaks import LeakReport, check_leaks
 
 if TYPE_CHECKING:
@@ -63,13 +63,12 @@ def run(options: argparse.Namespace) -> int:
     if not any(result.report is not None for result in stock.values()):
         reason = next(iter(stock.values())).refusal
         raise UserError(f"The model cannot be checked on token ids alone: {reason}")
-    with announce_compiling():
-        try:
-            hf.enable(model)
-        except Exception as error:  # `enable` runs the model, which may fail in any way
-            enabled = dict.fromkeys(cases, _Result(refusal=first_line(error)))
-        else:
-            enabled = _check_all(cases)
+    try:
+        hf.enable(model)
+    except Exception as error:  # `enable` runs the model, which may fail in any way
+        enabled = dict.fromkeys(cases, _Result(refusal=first_line(error)))
+    else:
+        enabled = _check_all(cases)
     _print_table(stock, enabled)
     _print_details("As it comes", stock)
     _print_details("With keyspan", enabled)

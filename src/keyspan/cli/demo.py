@@ -6,7 +6,7 @@ import statistics
 import torch
 
 from keyspan.cli import demo_packing, training
-from keyspan.cli.terminal import announce_compiling, picture
+from keyspan.cli.terminal import picture
 from keyspan.mask.builders import causal, valid_lengths
 from keyspan.mask.pictures.text import for_stdout
 
@@ -30,8 +30,7 @@ def run(options: argparse.Namespace) -> int:
         f"paragraphs of {min(lengths)} to {max(lengths)} bytes, {training.BATCH} a batch, on "
         f"{torch.get_num_threads()} thread(s)."
     )
-    with announce_compiling():
-        ours = training.Trainer(training.keyspan_attention, texts)
+    ours = training.Trainer(training.keyspan_attention, texts)
     seconds = {name: training.attention_seconds(way, texts) for name, way in training.SDPA.items()}
     best = min(seconds, key=seconds.__getitem__)
     theirs = training.Trainer(training.SDPA[best], texts)

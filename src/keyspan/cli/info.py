@@ -23,6 +23,7 @@ def run(options: argparse.Namespace) -> int:
     from numba import config
     from numba.core.codegen import ll
 
+    from keyspan.backends.cache import describe_folder
     from keyspan.backends.cpu.host import LANES
 
     facts = {name: _version(name) for name in _PACKAGES} | {
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
         **_backends(),
         "vector width": f"{32 * LANES} bits, {LANES} float32s",
         "threads": str(torch.get_num_threads()),
-        "kernel cache": _cache(),
+        "kernel cache": describe_folder(),
     }
     for name, fact in facts.items():
         print(f"{name:14}{printable(fact)}")
@@ -64,15 +65,3 @@ def _on_gpu(x: torch.Tensor) -> str:
         f'"{choose_backend(None, x, x)}", {varlen} varlen_attn; '
         f"{rest} for softcap, sinks, score_mod and return_lse"
     )
-
-
-def _cache() -> str:
-    """Find the kernels' cache folder, by asking Numba where it keeps one function among them."""
-    from numba.core.caching import FunctionCache
-
-    from keyspan.backends.cpu.threads import team_size
-
-    try:
-        return FunctionCache(team_size).cache_path
-    except RuntimeError:
-        return "none is writable, so each process compiles: set NUMBA_CACHE_DIR"

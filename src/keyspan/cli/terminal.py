@@ -1,11 +1,8 @@
-"""What the commands share: users' mistakes, masks side by side, and the notice of compiling."""
+"""What the commands share: users' mistakes, and masks side by side."""
 
 import argparse
-import contextlib
 import shutil
-import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from keyspan.mask.core import Mask
 from keyspan.mask.pictures.grid import PANELS, notes, printable
@@ -64,26 +61,3 @@ def _side_by_side(panels: Sequence[Sequence[str]]) -> str:
             lines.append(line.rstrip())
         strips.append("\n".join(lines))
     return "\n\n".join(strips)
-
-
-@contextlib.contextmanager
-def announce_compiling() -> Iterator[None]:
-    """Say so, once, if a kernel is compiled in this block and not loaded from disk."""
-    from numba.core import event
-
-    class Notice(event.Listener):
-        given = False
-
-        def on_start(self, _: Any) -> None:
-            if not self.given:
-                print(
-                    "Compiling kernels for this processor. Later runs skip this.", file=sys.stderr
-                )
-            self.given = True
-
-        def on_end(self, _: Any) -> None:
-            """Do nothing: Numba's listeners must define this method."""
-
-    sys.stdout.flush()
-    with event.install_listener("numba:compile", Notice()):
-        yield
