@@ -2,7 +2,7 @@
 
 A few queries would leave most lanes empty, so here the keys lie along the lanes and a line is one
 query. The query heads that share a head of keys are *folded* into the lines, so that each key and
-value is read once for all of them. A long range of keys is cut into *splits*.
+value is read once for all of them. Many visible keys are cut into *splits*.
 
     for each sequence, set of folded heads and split:       # a task
         run the online softmax of `forward` over the split's blocks, into the split's state
@@ -27,7 +27,7 @@ from numba import types
 from numba.core import cgutils
 
 from keyspan.backends.cpu.arguments import Arguments, per_row, rows_of, take_task
-from keyspan.backends.cpu.blocks import Block, Tile, first_block, key_range, next_block, tile_of
+from keyspan.backends.cpu.blocks import GRAIN, Block, Tile, first_block, next_block, tile_of
 from keyspan.backends.cpu.codegen import F32, I64, Builder, Value, primitive, shared
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.matmul import SKIP, matmul
@@ -47,7 +47,13 @@ from keyspan.backends.cpu.matrix import (
     submatrix,
     transpose_in,
 )
-from keyspan.backends.cpu.prefetch import CACHE_LINE, clear_prefetches, prefetch_some, push_prefetch
+from keyspan.backends.cpu.prefetch import (
+    CACHE_LINE,
+    clear_prefetches,
+    prefetch_now,
+    prefetch_some,
+    push_prefetch,
+)
 from keyspan.backends.cpu.scores import (
     NEGATIVE_INFINITY,
     Positions,
@@ -89,7 +95,11 @@ from keyspan.backends.cpu.simd import (
 )
 from keyspan.backends.cpu.tiles import dots, float32_values
 from keyspan.backends.jit import inner
-from keyspan.backends.plan.layout import bit_range
+from keyspan.backends.plan.layout import TILE_WORK, bit_range
+
+# The number of splits follows from a sequence's keys alone, so that bits do not depend on the batch.
+SPLIT_KEYS = 2048
+_STREAM_START_KEYS = 4
 
 COUNTER_BYTES = CACHE_LINE  # before the states of a set of heads
 _ROW_MAX, _ROW_SUM, _ACCUMULATOR = 0, LANES, 2 * LANES  # the columns of a state
@@ -263,12 +273,35 @@ def _attend_block(
 
 
 @inner
-def _plan_prefetches(args: Arguments, scratch: Scratch, tile: Tile, upcoming: Block) -> None:
+def _plan_prefetches(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, upcoming: Block
+) -> None:
+    """Have the upcoming block fetched while `block` is computed."""
     values = rows_of(args.v, tile.batch, tile.kv_head, upcoming.key)
     keys = rows_of(args.k, tile.batch, tile.kv_head, upcoming.key)
     clear_prefetches(scratch.prefetches)
     push_prefetch(scratch.prefetches, values, upcoming.keys, args.v_dim)
     push_prefetch(scratch.prefetches, keys, upcoming.keys, args.dim)
+    # After a jump, as to another page, the processor's own prefetcher has no stream to follow.
+    # A few rows of keys and of values, asked for at once, start both streams.
+    jumps = upcoming.key != block.key + block.keys
+    if jumps and max(keys.column_stride, values.column_stride) <= FLOAT_BYTES:
+        for key in range(min(upcoming.keys, _STREAM_START_KEYS)):
+            prefetch_now(element(keys, key, 0), element(keys, key, args.dim))
+            prefetch_now(element(values, key, 0), element(values, key, args.v_dim))
+
+
+@inner
+def _planned_keys(tile: Tile) -> int:
+    """How many keys lie in the tile's blocks. With so few queries, each has one grain of rows."""
+    return (tile.work - TILE_WORK) // GRAIN
+
+
+@inner
+def _split_count(args: Arguments, tile: Tile) -> int:
+    """How many of the call's splits a tile uses. One sequence may see little of a large pool."""
+    wanted = (_planned_keys(tile) + SPLIT_KEYS - 1) // SPLIT_KEYS
+    return min(max(wanted, 1), args.splits)
 
 
 @inner
@@ -282,15 +315,21 @@ def _attend_split(args: Arguments, scratch: Scratch, tile: Tile, split: int, sta
         queries = rows_of(args.q, tile.batch, tile.head + head, 0)
         target = rows_in(scratch, scratch.q_rows, head * args.q_len)
         copy_in(target, queries, args.q_len, args.dim, args.scale)
-    seen_key, seen_end = key_range(tile)
-    split_key = seen_key + (seen_end - seen_key) * split // args.splits
-    split_end = seen_key + (seen_end - seen_key) * (split + 1) // args.splits
+
+    # Splits count the keys of the tile's blocks, however far apart those lie.
+    splits = _split_count(args, tile)
+    split_start = _planned_keys(tile) * split // splits
+    split_end = _planned_keys(tile) * (split + 1) // splits
     block = first_block(args, tile)
-    while block.keys and block.key < split_end:
+    done = 0
+    while block.keys and done < split_start:
+        done += block.keys
+        block = next_block(args, tile, block)
+    while block.keys and done < split_end:
         upcoming = next_block(args, tile, block)
-        if block.key >= split_key:
-            _plan_prefetches(args, scratch, tile, upcoming)
-            _attend_block(args, scratch, tile, block, state)
+        _plan_prefetches(args, scratch, tile, block, upcoming)
+        _attend_block(args, scratch, tile, block, state)
+        done += block.keys
         block = upcoming
 
 
@@ -315,7 +354,7 @@ def _write_output(args: Arguments, scratch: Scratch, tile: Tile, states: Matrix)
     lines = args.folded_heads * args.q_len
     for line in range(lines):
         state = submatrix(states, line, 0)
-        for split in range(1, args.splits):
+        for split in range(1, _split_count(args, tile)):
             _merge(state, submatrix(state, split * lines, 0))
         folded_head, query = divmod(line, args.q_len)
         head = tile.head + folded_head
@@ -347,7 +386,9 @@ def decode_kernel(args: Arguments) -> None:
             set_bytes = COUNTER_BYTES + args.splits * lines * row_bytes
             counter = args.split_states.address + head_set * set_bytes
         states = float_matrix(counter + COUNTER_BYTES, row_bytes)
-        _attend_split(args, scratch, tile, split, submatrix(states, split * lines, 0))
-        if args.splits == 1 or fetch_and_increment(counter) == args.splits - 1:
-            _write_output(args, scratch, tile, states)
+        splits = _split_count(args, tile)
+        if split < splits:
+            _attend_split(args, scratch, tile, split, submatrix(states, split * lines, 0))
+            if splits == 1 or fetch_and_increment(counter) == splits - 1:
+                _write_output(args, scratch, tile, states)
         task = take_task(args)
