@@ -9,6 +9,7 @@ from benchmarks.race import processor
 
 # Each is a module with a `main()`.
 NAMES = [
+    "whole_models",
     "grid",
     "singles",
     "features",

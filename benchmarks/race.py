@@ -14,10 +14,10 @@ def processor():
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
 
 
-def race(runners, rounds=5, repeats=1):
+def race(runners, rounds=5, repeats=1, warm_up=True):
     """The least seconds of each runner. They take turns, in both orders, after a warm-up."""
     best = dict.fromkeys(runners, float("inf"))
-    for turn in range(rounds + 1):
+    for turn in range(0 if warm_up else 1, rounds + 1):
         for name in reversed(runners) if turn % 2 else runners:
             start = time.perf_counter()
             for _ in range(repeats):

@@ -112,6 +112,33 @@ def idea():
     return figure
 
 
+def packing():
+    """Three padded sentences, the row that holds each prefix once, and that row's mask."""
+    sentences = ["is it cold ? yes", "is it cold ? not very", "hello there"]
+    slots = [(sentence.split() + [""] * 6)[:6] for sentence in sentences]
+    vocabulary = list(dict.fromkeys(["", *itertools.chain(*slots)]))
+    ids = torch.tensor([[vocabulary.index(word) for word in row] for row in slots])
+    packed = ks.pack(ks.padding(ids != 0, rows=True) & ks.causal(6), ids)
+    row = packed.gather(ids)
+    figure, axes = pyplot.subplot_mosaic(
+        [["batch", "mask"], ["row", "mask"]], figsize=(9.5, 3.8), width_ratios=(3, 2)
+    )
+    colours = ["#e5e5e5", *["#9ecae1"] * 4, "#a1d99b", *["#fdae6b"] * 2, *["#bcbddc"] * 2]
+    titles = {"batch": "the batch: 18 slots", "row": "the packed row: 9 tokens"}
+    for name, table in (("batch", ids), ("row", row)):
+        ax = axes[name]
+        for y, x in itertools.product(*map(range, table.shape)):
+            token = int(table[y, x])
+            ax.add_patch(pyplot.Rectangle((x, y), 0.94, 0.9, color=colours[token]))
+            ax.text(x + 0.47, y + 0.45, vocabulary[token] or "pad", ha="center", va="center")
+        ax.set(xlim=(0, 9), ylim=(3, 0))
+        ax.set_title(titles[name], loc="left")
+        ax.axis("off")
+    packed.mask.plot(labels=[vocabulary[token] for token in row[0]], ax=axes["mask"])
+    axes["mask"].set_title("its mask")
+    return figure
+
+
 def weights():
     words, generator = ["the", "cat", "sat", "on", "the", "mat"], torch.Generator().manual_seed(0)
     q, k = 1.5 * torch.randn(2, 1, 2, 6, 8, generator=generator)
@@ -142,6 +169,7 @@ def main() -> None:
     for name, code in (BUILDERS | {name: code for name, (_, code) in COMBINED.items()}).items():
         save(thumbnail(code), images / f"{name}.png")
     save(idea(), images / "idea.png", dpi=110)
+    save(packing(), images / "packing.png", dpi=100)
     save(weights(), images / "weights.png")
     save(leaks(), images / "leaks.png")
     (DOCS / "gallery.md").write_text(page(), "utf-8")

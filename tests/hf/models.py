@@ -5,13 +5,15 @@ import functools
 from inspect import signature
 
 import torch
+import transformers
 from transformers import LlamaModel
 
 import keyspan.hf
 from tools.hf_sweep import tiny
 from tools.hf_sweep.checks import tokens
 
-_KINDS = {"t5": "seq2seq", "bart": "seq2seq", "bert": "masked", "modernbert": "masked"}
+_KINDS = {"t5": "seq2seq", "bart": "seq2seq"}
+_KINDS |= dict.fromkeys(["albert", "bert", "distilbert", "modernbert", "xlm-roberta"], "masked")
 
 # The keyword for a cache, which transformers has renamed.
 CACHE = "cache" if "cache" in signature(LlamaModel.forward).parameters else "past_key_values"
@@ -35,6 +37,14 @@ def _built(name):
 
 def eager(name):
     return copy.deepcopy(_built(name))
+
+
+def with_head(name, head):
+    """The tiny model with another head, such as "TokenClassification", or "" for none."""
+    config = copy.deepcopy(_built(name).config)
+    config.pad_token_id = config.pad_token_id or 0
+    auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+    return tiny.randomise(auto.from_config(config, attn_implementation="eager"))
 
 
 def switched(name):

@@ -1,10 +1,13 @@
 """The probe runs inside a sharded model, where every pass is a collective."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import keyspan.hf
 from tests.distributed.support import Crew
@@ -42,3 +45,35 @@ def train(loaded_with_keyspan, dtype):
 @pytest.mark.parametrize("loaded_with_keyspan", [False, True])
 def test_only_one_rank_is_packed(crew, loaded_with_keyspan, dtype):
     crew.run(train, loaded_with_keyspan, dtype)
+
+
+def train_packed(wrapper):
+    """Rank 0 has padding and shared prefixes, and rank 1 has nothing to skip."""
+    rows, keep = checks.grouped_batch()
+    batches = [
+        {"input_ids": rows, "attention_mask": keep, "labels": rows.masked_fill(keep == 0, -100)},
+        {"input_ids": TOKENS, "labels": TOKENS},
+    ]
+    reference = keyspan.hf.enable(eager("llama").train())
+    model = wrapped = copy.deepcopy(reference)
+    if wrapper != "fully_shard, then enable":
+        keyspan.hf.enable(model, pack=True)
+    if wrapper == "DDP":
+        wrapped = DistributedDataParallel(model)
+    else:
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    keyspan.hf.enable(model, pack=True)
+    for _ in range(2):
+        output = wrapped(**batches[dist.get_rank()])
+        output.loss.backward()
+    assert dist.get_rank() or not output.logits[1, -1].any()
+    sum(reference(**batch).loss for batch in batches).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        gradient = ours.grad if wrapper == "DDP" else ours.grad.full_tensor()
+        checks.assert_near("gradient", gradient, theirs.grad)
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "fully_shard", "fully_shard, then enable"])
+def test_ranks_pack_to_different_lengths(crew, wrapper):
+    crew.run(train_packed, wrapper)

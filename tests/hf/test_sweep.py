@@ -8,7 +8,7 @@ import pytest
 
 from keyspan.hf import attention
 from tools.hf_sweep import checks, tiny
-from tools.hf_sweep.checks import MATCHES, REFUSED, UNPACKED, UNPADDED
+from tools.hf_sweep.checks import MATCHES, NO_PACK, REFUSED, UNPACKED, UNPADDED
 
 CASES = [
     ("causal", "llama", {}, MATCHES),
@@ -21,7 +21,7 @@ CASES = [
     ("causal", "opt", {}, MATCHES),  # counts its positions from the mask
     ("causal", "roberta", {}, MATCHES),  # counts them from its pad id
     ("causal", "doge", {}, MATCHES),  # computes with its mask
-    ("causal", "falcon", {"alibi": True}, MATCHES),
+    ("causal", "falcon", {"alibi": True}, NO_PACK),  # its bias counts along the row
     ("causal", "gemma4_text", {}, MATCHES),  # slices its mask
     ("causal", "moshi", {}, MATCHES),  # `generate` makes another mask than `forward`
     ("causal", "deepseek_v3", {}, MATCHES),  # values have their own width
@@ -35,8 +35,8 @@ CASES = [
     ("masked", "esm", {"token_dropout": False}, MATCHES),
     ("masked", "esm", {}, UNPACKED),
     ("masked", "mpnet", {}, REFUSED),
-    ("seq2seq", "t5", {}, MATCHES),
-    ("seq2seq", "t5gemma2", {}, MATCHES),
+    ("seq2seq", "t5", {}, NO_PACK),
+    ("seq2seq", "t5gemma2", {}, NO_PACK),
     ("seq2seq", "bart", {}, UNPACKED),
     ("seq2seq", "longt5", {}, UNPACKED),  # does not pass its markers on
 ]

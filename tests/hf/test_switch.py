@@ -3,7 +3,6 @@ import inspect
 import pickle
 import subprocess
 import sys
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -183,10 +182,14 @@ config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
 before, tokens = hooks(), torch.ones(1, 3, dtype=torch.long)
 model = keyspan.hf.enable(transformers.GPT2Model(config))
 assert hooks() == before
+build = transformers.AutoModel.from_config
+inheritor = build(config, attn_implementation=model.config._attn_implementation).eval()
+inheritor.load_state_dict(model.state_dict())
+torch.testing.assert_close(inheritor(tokens)[0], model.eval()(tokens)[0])
 with pytest.raises(ValueError, match="register"):
-    transformers.GPT2Model(model.config)(tokens)
+    build(config, attn_implementation="keyspan")(tokens)
 keyspan.hf.register()
-transformers.GPT2Model(model.config)(tokens)
+build(config, attn_implementation="keyspan")(tokens)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -248,11 +251,6 @@ def test_jit_trace_is_refused():
     model = switched("bert")
     with pytest.raises(ValueError, match="would keep the mask"):
         torch.jit.trace(lambda x, keep: model(x, keep).logits, (TOKENS, torch.ones_like(TOKENS)))
-
-
-def test_a_pipeline_is_told_to_pass_its_model():
-    with pytest.raises(TypeError, match="Pass its `model`"):
-        keyspan.hf.enable(types.SimpleNamespace(model=eager("gpt2")))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

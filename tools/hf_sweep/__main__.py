@@ -23,7 +23,16 @@ import torch
 import transformers
 
 from tools.hf_sweep import checks, tiny
-from tools.hf_sweep.checks import MATCHES, NOT_BUILT, REFUSED, UNPACKED, UNPADDED, WRONG, Outcome
+from tools.hf_sweep.checks import (
+    MATCHES,
+    NO_PACK,
+    NOT_BUILT,
+    REFUSED,
+    UNPACKED,
+    UNPADDED,
+    WRONG,
+    Outcome,
+)
 
 CPU_SECONDS, WALL_SECONDS, BYTES = 60, 600, 4 * 2**30
 
@@ -85,7 +94,7 @@ def print_table(outcomes):
     for (kind, name), (verdict, reason) in outcomes.items():
         why = "" if verdict == NOT_BUILT else _gist(reason)
         groups[verdict, why].append(name if kind == "causal" else f"{name} ({kind})")
-    verdicts = [MATCHES, UNPACKED, UNPADDED, REFUSED, NOT_BUILT, WRONG]
+    verdicts = [MATCHES, NO_PACK, UNPACKED, UNPADDED, REFUSED, NOT_BUILT, WRONG]
     print(f"\ntransformers {transformers.__version__}\n")
     print(f"| outcome | {' | '.join(tiny.KINDS)} |\n| --- | ---: | ---: | ---: |")
     for verdict in verdicts:

@@ -11,6 +11,7 @@ from tools.hf_sweep import tiny
 
 MATCHES, UNPACKED, REFUSED = "matches", "matches, and refuses packed input", "refused"
 UNPADDED, NOT_BUILT, WRONG = "matches, and refuses some padding", "not built", "WRONG"
+NO_PACK = "matches, and refuses `pack=True`"
 
 LENGTHS = (7, 1, 11)  # of the packed documents
 TOLERANCE = 1e-3  # as a share of the largest value
@@ -139,6 +140,39 @@ def _check_packing(model, eager):
     return refusals[0].partition("but ")[2] if len(refusals) == len(ways) else None
 
 
+def grouped_batch():
+    """Rows that share prefixes to two depths, with padding on both sides and a hole."""
+    rows, keep = tokens(5, 14), torch.ones(5, 14, dtype=torch.long)
+    rows[1, :9], rows[2, :6], rows[4, :11] = rows[0, :9], rows[0, :6], rows[3, :11]
+    keep[1, 11:] = keep[2, 7:9] = keep[3:, :3] = 0
+    return rows, keep
+
+
+def scored(model):
+    """The logits of real tokens, and all gradients, with a loss that reads some padding too."""
+    rows, keep = grouped_batch()
+    output = model(input_ids=rows, attention_mask=keep, labels=rows.masked_fill(keep == 0, -100))
+    logits = output.logits[keep.bool()]
+    return with_gradients(model, logits + output.loss)
+
+
+def _check_pack(kind, eager):
+    """The reason why `pack=True` refuses the model, or None if it gives what `enable` gives."""
+    model = keyspan.hf.enable(copy.deepcopy(eager))
+    expected = scored(model) if not eager.config.is_encoder_decoder else None
+    try:
+        keyspan.hf.enable(model, pack=True)
+    except ValueError as error:
+        return str(error).partition("cannot pack: ")[2]
+    assert_same("pack=True", scored(model), expected)
+    rows, keep = grouped_batch()
+    logits = model(input_ids=rows, attention_mask=keep, use_cache=False).logits
+    assert torch.equal(logits[1, -1], logits[2, 7]), "pack=True computes padding"
+    if kind != "masked":
+        _check_generation(model, eager, padded_mask("left"))
+    return None
+
+
 def _loaded_with_keyspan(kind, eager):
     """The results by `attn_implementation="keyspan"`, or None if it raises."""
     keyspan.hf.register()
@@ -172,4 +206,7 @@ def judge(kind, eager):
     if sides:
         packing = "" if reason is None else ", and packed input"
         return Outcome(UNPADDED, f"{' and '.join(sides)} padding that real tokens read{packing}")
-    return Outcome(MATCHES) if reason is None else Outcome(UNPACKED, reason)
+    if reason is not None:
+        return Outcome(UNPACKED, reason)
+    reason = _check_pack(kind, eager)
+    return Outcome(MATCHES) if reason is None else Outcome(NO_PACK, reason)

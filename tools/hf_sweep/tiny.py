@@ -177,7 +177,7 @@ def _shrink(config, derive, grouped):
     return type(config)(**small | SETTINGS.get(config.model_type, {}))
 
 
-def _randomise(model):
+def randomise(model):
     """The usual small weights make attention nearly uniform, which would hide its faults."""
     with torch.no_grad():
         for weight in model.parameters():
@@ -204,7 +204,7 @@ def _attempt(kind, name, settings, derive, grouped):
     if weights > MOST_WEIGHTS:
         raise ValueError(f"{weights} weights")
     torch.manual_seed(0)
-    model = _randomise(from_config(kind, config, "eager"))
+    model = randomise(from_config(kind, config, "eager"))
     tokens = torch.randint(20, 200, (2, 12))
     with torch.no_grad():
         logits = model(**inputs(model, tokens, attention_mask=torch.ones_like(tokens))).logits

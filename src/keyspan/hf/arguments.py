@@ -43,8 +43,13 @@ def as_passed(arguments: Arguments, positional: int) -> tuple[tuple[Any, ...], A
     return tuple(value for _, value in items[:positional]), dict(items[positional:])
 
 
+def cache_keyword(model: nn.Module) -> str:
+    """Return the name of the model's cache argument, which transformers has changed."""
+    return "cache" if takes(model, "cache") else "past_key_values"
+
+
 def cache_in(values: Any) -> Cache | None:
-    """Return the cache among a call's arguments or outputs. Its name differs between versions."""
+    """Return the cache among a call's arguments or outputs."""
     values = values.values() if isinstance(values, dict) else values
     return next((value for value in values if isinstance(value, Cache)), None)
 

@@ -15,6 +15,8 @@ import keyspan as ks
 from keyspan import Mask
 from keyspan.functional.choice import current_backend
 from keyspan.hf.masks import LayerMask
+from keyspan.hf.state import CannotPackError
+from keyspan.mask.packing import Packing
 from keyspan.torch_internals import assume_constant_result
 
 _TINY = 2**20  # multiply-adds for the scores
@@ -78,9 +80,9 @@ def attention_function(
 
     weights = None
     if output_attentions:
-        weights = ks.attention_weights(query, key, mask, **options)
-        weights = nn.functional.dropout(weights, dropout)
-        out = _weighted_values(weights, value)
+        if isinstance(attention_mask, LayerMask) and attention_mask.in_batch is not None:
+            return _attend_in_batch(*attention_mask.in_batch, query, key, value, dropout, options)
+        out, weights = _attend_densely(query, key, value, mask, dropout, options)
     elif mask is None and softcap is None and s_aux is None and _is_tiny_step(query, key, bias):
         out = scaled_dot_product_attention(
             query, key, value, bias, dropout, scale=scaling, enable_gqa=True
@@ -90,16 +92,44 @@ def attention_function(
     return out.transpose(1, 2).contiguous(), weights
 
 
-def _weighted_values(weights: Tensor, value: Tensor) -> Tensor:
-    """Return `weights @ value`, so that the weights that a caller gets are on the gradient's path.
+def _attend_in_batch(
+    packing: Packing,
+    mask: Mask,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
+    """Attend from a packed row in the batch's layout, which is the one that its weights need."""
+    if options["bias"] is not None:
+        raise CannotPackError
+    query, key, value = (
+        packing.scatter(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value)
+    )
+    mask &= ks.padding(packing.slot_tokens >= 0, rows=True)
+    out, weights = _attend_densely(query, key, value, mask, dropout, options)
+    return packing.gather(out.transpose(1, 2)), weights
+
+
+def _attend_densely(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask | Tensor | None,
+    dropout: float,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
+    """Return `weights @ value` and the weights, which are then on the gradient's path.
 
     A value that is not finite spoils only the rows that give it weight.
     """
+    weights = nn.functional.dropout(ks.attention_weights(query, key, mask, **options), dropout)
     value = value.repeat_interleave(weights.shape[1] // value.shape[1], 1)
     finite = value.isfinite()
     out = weights @ value.where(finite, 0).to(weights.dtype)
     spoiled = (weights != 0).to(weights.dtype) @ (~finite).to(weights.dtype)
-    return out.masked_fill(spoiled > 0, math.nan)
+    return out.masked_fill(spoiled > 0, math.nan), weights
 
 
 @assume_constant_result

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from keyspan.hf import documents, predicates, probe
+from keyspan.hf import documents, heads, packing, packing_probe, predicates, probe
 from keyspan.hf.arguments import Arguments, as_passed, by_name, cache_in, takes, to_host, tokens_in
 from keyspan.hf.attention import attention_function
 from keyspan.hf.masks import mask_function
@@ -23,6 +23,8 @@ from keyspan.hf.state import (
     HOST_WORK,
     NAME,
     Call,
+    CannotMergeError,
+    CannotPackError,
     State,
     findings_of,
     is_attached,
@@ -32,13 +34,16 @@ from keyspan.hf.state import (
     running,
     state_of,
 )
-from keyspan.torch_internals import is_jit_tracing
+from keyspan.torch_internals import are_func_transforms_active, is_jit_tracing
 
 _REPLICA = "keyspan_replica"  # the keyword under which a replica names itself to the wrapper
 _SIDES = ("", "encoder_", "decoder_")
 _MARKER_NAMES = frozenset(side + name for side in _SIDES for name in documents.MARKERS)
 
 _probing = threading.RLock()
+# The compiler skips a function with this mark, and still compiles the model that it calls.
+_not_compiled = torch.compiler.disable(recursive=False, reason=HOST_WORK)
+_as_passed = outside_graph(as_passed)
 
 
 @functools.cache
@@ -70,6 +75,7 @@ def detach(model: PreTrainedModel) -> None:
     """Undo `attach`. A wrapper that another library has wrapped in turn stays, and does nothing."""
     if not is_attached(model):
         return
+    heads.detach(model)
     vars(model).pop(ATTRIBUTE).replica_hook.remove()
     for name, wrapper in _WRAPPERS.items():
         if getattr(vars(model).get(name), "func", None) is wrapper:
@@ -79,19 +85,30 @@ def detach(model: PreTrainedModel) -> None:
 
 
 def verify(model: PreTrainedModel) -> None:
-    """Probe a model that has not been probed yet. Other threads wait for the result."""
-    if state_of(model).is_verified:
+    """Probe a model that is not ready yet. Other threads that call it wait for the result."""
+    state = state_of(model)
+    if state.is_ready:
         return
     with _probing:
-        if state_of(model).findings is None and is_switched(model):
-            register_functions()
-            interrupted, running.call = running.call, None
-            try:
-                for part in parts(model):
-                    attach(part)
-                probe.examine(model)
-            finally:
-                running.call = interrupted
+        if state.is_ready or state.is_probing or not is_switched(model):
+            return
+        for part in parts(model):
+            attach(part)
+        states = [state_of(part) for part in parts(model)]
+        interrupted = running.call
+        try:
+            running.call = None
+            for each in states:
+                each.is_probing = True
+            probe.examine(model)
+            if state.packs:
+                packing_probe.examine(model)
+            for each in states:
+                each.is_ready = True
+        finally:
+            running.call = interrupted
+            for each in states:
+                each.is_probing = False
 
 
 def _name_replica(
@@ -101,7 +118,7 @@ def _name_replica(
     return None if model is original else (args, kwargs | {_REPLICA: model})
 
 
-@torch.compiler.disable(recursive=False, reason=HOST_WORK)  # the model itself still compiles
+@_not_compiled
 def _forward(model: PreTrainedModel, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _REPLICA in kwargs:
         model = kwargs.pop(_REPLICA)
@@ -109,14 +126,33 @@ def _forward(model: PreTrainedModel, forward: Any, /, *args: Any, **kwargs: Any)
     call = _open_forward(model, args, kwargs)
     if call is None:
         return forward(*args, **kwargs)
-    args, kwargs = as_passed(call.arguments, len(args))
+    if call.may_pack:
+        for may_merge in (True, False):
+            try:
+                if (packed := _pack(call, may_merge)) is None:
+                    break
+                return _unpack(packed, _run(packed.row, forward, len(args)))
+            except CannotMergeError:
+                continue
+            except CannotPackError:
+                break
+    output = _run(call, forward, len(args))
+    return _without_row_results(call, output) if call.has_documents else output
+
+
+_pack = outside_graph(packing.pack_call)
+_unpack = outside_graph(packing.PackedCall.unpack)
+
+
+@_not_compiled
+def _run(call: Call, forward: Callable[..., Any], positional: int) -> Any:
+    args, kwargs = _as_passed(call.arguments, positional)
     interrupted = running.call
     try:
         running.call = call
-        output = forward(*args, **kwargs)
+        return forward(*args, **kwargs)
     finally:
         running.call = interrupted
-    return _without_row_results(call, output) if call.has_documents else output
 
 
 def _generate(model: PreTrainedModel, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +160,7 @@ def _generate(model: PreTrainedModel, generate: Any, /, *args: Any, **kwargs: An
         return generate(*args, **kwargs)
     prompt = args[0] if args else kwargs.get("inputs")
     arguments = kwargs if prompt is None else kwargs | {model.main_input_name: prompt}
-    call = Call(model, arguments, None, generating=True)
+    call = Call(model, arguments, None, is_generate=True, generating=True)
     call.on_host = to_host(_markers(arguments))
     documents.check_prompt(call)
     interrupted = running.call
@@ -162,17 +198,25 @@ def _open_forward(model: PreTrainedModel, args: tuple[Any, ...], kwargs: Argumen
         outer = None  # a hook or a callback is running another model
     arguments = by_name(model, args, kwargs)
     cache = cache_in(arguments)
+    generating = outer is not None and outer.generating
+    outer = None if outer is None or outer.is_generate else outer
     call = Call(model, arguments, outer, _wants_weights(model, arguments, outer))
-    call.generating = outer is not None and outer.generating
+    call.generating = generating
     call.cached = cache is not None if outer is None else outer.cached
     if call.generating and cache is not None and cache.get_seq_length() > 0:
         return call  # the prompt has been checked, and steps must be quick
-    if outer is not None and (outer.build_mask or _has_read(outer, arguments)):
-        call.build_mask, call.read = outer.build_mask, outer.read
+    if outer is not None and outer.build_mask is not None:
+        call.build_mask, call.packing = outer.build_mask, outer.packing
         return call
 
-    call.on_host = to_host(_markers(arguments))
-    if takes(model, "decoder_input_ids"):
+    state = state_of(model)
+    call.may_pack = state.trunk is not None and not are_func_transforms_active()
+    if state.head_reads is not None:
+        heads.attach(model)
+    call.on_host = _host_copies(call, _batch_tensors(arguments) if state.packs else {})
+    if outer is not None and _has_read(outer, arguments):
+        call.read = outer.read
+    elif takes(model, "decoder_input_ids"):
         documents.check_pair(call)  # the encoder and the decoder then each read their own
     elif takes(model, "input_ids") or (outer is None and takes(model, "inputs_embeds")):
         documents.keep_apart(call)
@@ -187,6 +231,22 @@ def _markers(arguments: Arguments) -> dict[str, Tensor]:
     """Return the arguments that could mark documents. A 4-D mask marks none, and is large."""
     given = {name: arguments[name] for name in _MARKER_NAMES & arguments.keys()}
     return {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim < 4}
+
+
+def _batch_tensors(arguments: Arguments) -> dict[str, Tensor]:
+    """Return the arguments that packing reads, such as ids, token types and labels."""
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    return {name: x for name, x in tensors.items() if x.ndim == 2 and not x.is_floating_point()}
+
+
+def _host_copies(call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copy the markers and `tensors` to the host, unless the outer call already has."""
+    tensors = tensors | _markers(call.arguments)
+    known = {}
+    if (outer := call.outer) is not None:
+        known = {id(outer.arguments[name]): x for name, x in outer.on_host.items()}
+    copies = {name: known[id(x)] for name, x in tensors.items() if id(x) in known}
+    return copies | to_host({name: x for name, x in tensors.items() if name not in copies})
 
 
 def _has_read(outer: Call, arguments: Arguments) -> bool:
@@ -206,6 +266,7 @@ def _hide_gaps(call: Call) -> None:
         shape = tokens.shape[:-1] if tokens.is_floating_point() else tokens.shape
         ones = torch.ones(shape, dtype=torch.int64, device=tokens.device)
         call.arguments = arguments | {"attention_mask": ones}
+        call.on_host["attention_mask"] = torch.ones_like(ones, device="cpu")
 
 
 def _wants_weights(model: PreTrainedModel, arguments: Arguments, outer: Call | None) -> bool:

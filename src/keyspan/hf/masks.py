@@ -1,5 +1,6 @@
 """The mask function that transformers calls, and the mask that it hands to each layer."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,15 @@ from transformers.masking_utils import causal_mask_function
 import keyspan as ks
 from keyspan import Mask
 from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask
-from keyspan.hf.state import findings_of, outside_graph, running
+from keyspan.hf.state import (
+    ENABLED_NAME,
+    Call,
+    CannotMergeError,
+    findings_of,
+    outside_graph,
+    running,
+)
+from keyspan.mask.packing import Packing
 from keyspan.torch_internals import is_traced, tree_map_only
 
 
@@ -27,17 +36,19 @@ class LayerMask:
     ndim = 4
 
     def __init__(
-        self,
-        mask: Mask | None,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: Any,
-        wants_weights: bool,
+        self, mask: Mask | None, shape: Sequence[int], dtype: torch.dtype, device: Any
     ) -> None:
         self.mask = mask  # None where nothing is hidden
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, torch.device(device)
-        self.wants_weights = wants_weights
+        self.wants_weights = False
+        self.rule: tuple[Predicate, Tensor | None] | None = None  # its predicate and padding
+        self.in_batch: tuple[Packing, Mask] | None = None  # for the weights of a packed row
         self._additive: Tensor | None = None
+
+    def _changed(self, **attributes: Any) -> "LayerMask":
+        changed = copy.copy(self)
+        vars(changed).update(attributes, _additive=None)
+        return changed
 
     def _spans(self) -> Mask:
         return ks.full(*self.shape[2:]) if self.mask is None else self.mask
@@ -52,15 +63,14 @@ class LayerMask:
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not like.is_floating_point():
             return self.additive().to(*args, **kwargs)
-        return LayerMask(self.mask, self.shape, like.dtype, like.device, self.wants_weights)
+        return self._changed(dtype=like.dtype, device=like.device)
 
     def __getitem__(self, key: Any) -> "LayerMask | Tensor":
         items = key if isinstance(key, tuple) else (key,)
         only_slices = all(isinstance(item, slice) or item is ... for item in items)
         if only_slices and items[0] in (..., slice(None)):
             part = self._spans()[key]
-            shape = (self.shape[0], *part.shape[1:])
-            return LayerMask(part, shape, self.dtype, self.device, self.wants_weights)
+            return self._changed(mask=part, shape=torch.Size((self.shape[0], *part.shape[1:])))
         return self.additive()[key]
 
     def __getattr__(self, name: str) -> Any:
@@ -101,30 +111,51 @@ def mask_function(
 ) -> LayerMask:
     """Build the mask for one kind of layer, once in each pass."""
     call = running.call
-    if call is None and hasattr(config, "vocab_size"):
-        # Its arguments went unread, and `attention_mask` has lost its document numbers by now.
+    has_text = config is not None and hasattr(config, "vocab_size")
+    if call is None and has_text and config._attn_implementation is not ENABLED_NAME:
+        # Its user expects documents to be kept apart, but `attention_mask` has lost their numbers.
         raise ValueError(
             f'A model with a {type(config).__name__} has attn_implementation="keyspan", but '
             "keyspan did not see its call. Call keyspan.hf.enable(model) on it, or "
             "keyspan.hf.register() before it is built."
         )
-    wants_weights = call is not None and call.wants_weights
-    if isinstance(attention_mask, LayerMask):  # `generate` made it, for a static cache
-        return LayerMask(attention_mask.mask, attention_mask.shape, dtype, device, wants_weights)
     if isinstance(attention_mask, Mask):
         shape = (batch_size, *attention_mask.shape[1:])
-        return LayerMask(attention_mask, shape, dtype, device, wants_weights)
-
+        attention_mask = LayerMask(attention_mask, shape, dtype, device)
+    if isinstance(attention_mask, LayerMask):  # or `generate` made it, for a static cache
+        wants_weights = call is not None and call.wants_weights
+        like = {"dtype": dtype, "device": torch.device(device)}
+        return attention_mask._changed(wants_weights=wants_weights, **like)
     cells = Cells(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), device)
+    return layer_mask(call, mask_function, cells, attention_mask, dtype)
+
+
+def layer_mask(
+    call: Call | None, predicate: Predicate, cells: Cells, keep: Tensor | None, dtype: torch.dtype
+) -> LayerMask:
+    """Build the mask in which `predicate` holds, without the keys that `keep` marks as padding."""
     if call is not None and call.build_mask is not None:
-        mask = call.build_mask(mask_function, cells, attention_mask)
-    elif is_open_step(mask_function, cells) and not is_traced():
-        mask = _step_mask(cells, attention_mask)
+        mask = call.build_mask(predicate, cells, keep)
+    elif is_open_step(predicate, cells) and not is_traced():
+        mask = _step_mask(cells, keep)
     else:
-        mask = to_mask(mask_function, cells, attention_mask)
-    if call is not None and mask is not None:
+        mask = to_mask(predicate, cells, keep)
+    result = LayerMask(mask, (cells.batch, 1, cells.q_len, cells.kv_len), dtype, cells.device)
+    if call is None:
+        return result
+    result.wants_weights = call.wants_weights
+    if call.is_generate:
+        result.rule = predicate, keep
+    if mask is not None:
         _check_empty_rows(mask, findings_of(call.model).reads_padding)
-    return LayerMask(mask, (batch_size, 1, q_length, kv_length), dtype, device, wants_weights)
+    if call.packing is not None:
+        try:
+            result.mask = call.packing.pack_mask(mask)
+        except ValueError as error:  # slots that share a token differ under this mask
+            raise CannotMergeError from error
+        if call.wants_weights:
+            result.in_batch = call.packing, mask
+    return result
 
 
 def _step_mask(cells: Cells, keep: Tensor | None) -> Mask | None:

@@ -78,6 +78,19 @@ def is_open_step(predicate: Predicate, cells: Cells) -> bool:
     )
 
 
+def depends_on_slots_alone(predicate: Predicate) -> bool:
+    """Return whether `predicate` holds no data of one batch, so that it can describe another."""
+    if getattr(predicate, "__code__", None) not in _readers:
+        return False
+    captured = _captured(predicate)
+    captured.pop("left_padding", None)  # `Cells.ranks` stands in for it
+    if "block_sequence_ids" in captured:  # as in a model for images, when it is given none
+        return bool((captured["block_sequence_ids"] < 0).all())
+    if any(isinstance(value, Tensor) for value in captured.values()):
+        return False
+    return all(map(depends_on_slots_alone, captured.get("mask_functions", ())))
+
+
 def _captured(predicate: Predicate) -> dict[str, Any]:
     cells = getattr(predicate, "__closure__", None)
     if not cells or predicate.__module__ != library.__name__:

@@ -8,12 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from keyspan.hf.arguments import Arguments
+from keyspan.mask.packing import Packing
 
 NAME = "keyspan"  # in transformers' registries
+# `enable` writes this equal but distinct string into configs. Libraries pass it on, as TRL does to
+# its reference model, and its identity tells such a model from one whose user asked for keyspan.
+ENABLED_NAME = NAME.upper().lower()
 ATTRIBUTE = "_keyspan"  # under which a model keeps its `State`
 
 HOST_WORK = "keyspan.hf reads the batch and builds masks on the host. Compile with fullgraph=False."
@@ -30,14 +34,49 @@ class Findings(NamedTuple):
     tolerance: float = 0.0  # the relative error that its rounding explains
 
 
+class Trunk(NamedTuple):
+    """How to pack the part of a model that turns tokens into hidden states."""
+
+    positions: str  # what it counts to make its own position_ids: "slots", "mask" or "ids"
+    is_causal: bool
+    has_cache: bool
+    reads_last_position: bool  # whether its rotary frequencies depend on the batch's last position
+    longest_row: float  # past which a layer that counts along the row would notice the packing
+    takes_embeddings: bool = False  # whether inputs_embeds give what the ids give
+    fills_cache: bool = False  # whether its cache holds only keys and values, slot by slot
+
+
+class CannotPackError(Exception):
+    """Raised inside a packed call that must start again, unpacked."""
+
+
+class CannotMergeError(Exception):
+    """Raised inside a packed call that must start again, with no tokens shared."""
+
+
 @dataclass
 class State:
     """Each `PreTrainedModel` inside a switched model has one of these."""
 
     replica_hook: Any
     findings: Findings | None = None  # None until the probe starts
-    is_verified: bool = False  # whether the probe has ended, so that a call need not wait for it
+    is_verified: bool = False  # whether `findings` are final
+    is_probing: bool = False
+    is_ready: bool = False  # whether all probes have ended, so that a call need not wait for them
     implementation_before: str | None = None
+    packs: bool = False  # whether `pack=True` was asked for
+    trunk: Trunk | None = None  # set on a trunk that packs
+    head_reads: str | None = None  # set on a model around such a trunk: one of `heads.READS`
+
+
+@dataclass
+class Projection:
+    """A linear layer of a head that is running, or has last run, on packed rows."""
+
+    slot_rows: Tensor  # for each slot, its packed row, or -1
+    packed: Tensor | None = None  # its output
+    scattered: Tensor | None = None  # that output in the batch's layout
+    version: int = 0  # of `scattered`, to notice a change in place
 
 
 @dataclass
@@ -48,13 +87,25 @@ class Call:
     arguments: Arguments
     outer: "Call | None"  # the running call of a model that holds this one
     wants_weights: bool = False
-    generating: bool = False
+    is_generate: bool = False
+    generating: bool = False  # whether `generate` is running, here or further out
     cached: bool = False  # whether the outermost caller passed a cache
     read: Arguments = field(default_factory=dict)  # the arguments that were searched for documents
     on_host: Arguments = field(default_factory=dict)  # copies of its integer tensors
     # Where rows hold several sequences, this builds the masks in place of the usual rule.
     build_mask: Callable[..., Any] | None = None
     has_documents: bool = False
+    may_pack: bool = False
+    packing: Packing | None = None  # in a trunk that runs on the packed row
+    trunk_output: tuple[Packing, Tensor] | None = None  # in a head: the scattered hidden states
+    projection: Projection | None = None
+
+    def outer_calls(self) -> Iterator["Call"]:
+        """Yield the calls of `forward` that are running around this one, innermost first."""
+        call = self.outer
+        while call is not None:
+            yield call
+            call = call.outer
 
 
 class _Running(threading.local):

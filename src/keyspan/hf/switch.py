@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from keyspan.hf import calls, probe
+from keyspan.hf import calls, packing_probe, probe
 from keyspan.hf.state import (
+    ENABLED_NAME,
     NAME,
     configs,
     is_attached,
@@ -40,15 +41,22 @@ def _attach_while_built(parent: nn.Module, name: str, child: nn.Module | None) -
         calls.attach(parent)
 
 
-def enable(model: Model) -> Model:
+def enable(model: Model, *, pack: bool = False) -> Model:
     """Switch a transformers model, or each one inside a wrapper, to keyspan. Returns `model`.
 
     A few short passes check it against its eager attention first. The model gets its own copy of
     its config, so that models that shared the config stay as they are.
 
+    Args:
+        model: A `PreTrainedModel`, or a module that holds some.
+        pack: Run each padded batch as one row, so that no layer computes padding or a prefix that
+            another sequence shares. Hidden states at padding are then zeros.
+
     Raises:
-        ValueError: If keyspan cannot make it right. The model is left as it was.
+        ValueError: If keyspan cannot make it right, or cannot pack it. It is left as it was.
     """
+    if not isinstance(pack, bool):
+        raise TypeError(f"pack is {pack!r}. Pass True or False.")
     roots = _roots(model)
     for root in roots:
         probe.check_structure(root)
@@ -60,12 +68,22 @@ def enable(model: Model) -> Model:
             undo.callback(calls.detach, part)
             state_of(part).implementation_before = part.config._attn_implementation
         if not all(map(is_switched, parts(model))):
-            undo.callback(switch_configs(model, NAME))
+            undo.callback(switch_configs(model, ENABLED_NAME))
         for root in roots:
+            if state_of(root).packs != pack:
+                undo.callback(_set_packing, root, not pack)
+                _set_packing(root, pack)
             if not any(weight.is_meta for weight in root.parameters()):  # else at its first call
                 calls.verify(root)
         undo.pop_all()
     return model
+
+
+def _set_packing(model: PreTrainedModel, pack: bool) -> None:
+    for state in map(state_of, parts(model)):
+        state.is_ready = False
+        state.packs = pack
+    packing_probe.forget(model)
 
 
 def disable(model: Model) -> Model:

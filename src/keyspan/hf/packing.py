@@ -1,0 +1,333 @@
+"""Running a padded batch through a model as one row, for `enable(model, pack=True)`.
+
+The *trunk* is the part of a model that turns tokens into hidden states. Its wrapper
+
+1. packs the batch on the host, from its mask, its ids and the slots that the head reads;
+2. calls the trunk on the packed row, with the positions that each token had in the batch;
+3. builds each layer's mask for the batch, and carries it into the row;
+4. scatters the outputs, and the keys and values for a cache, back into the batch's layout.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+
+import keyspan as ks
+from keyspan import Mask
+from keyspan.hf import heads
+from keyspan.hf.arguments import Arguments, cache_in, cache_keyword, to_host, tokens_in
+from keyspan.hf.masks import LayerMask, layer_mask
+from keyspan.hf.predicates import Cells, Predicate, depends_on_slots_alone, to_mask
+from keyspan.hf.state import Call, CannotMergeError, CannotPackError, Trunk, findings_of, state_of
+from keyspan.mask.packing import Packing
+from keyspan.torch_internals import has_hooks, tree_leaves, tree_map_only
+
+# Without padding, a batch is packed only if this share of its slots repeat a prefix. A start token
+# that all rows share does not pay for the copies.
+_WORTH_MERGING = 0.05
+_NOISE_WORDS = ("drop", "jitter", "noise")  # in the names of attributes that hold a rate
+
+
+def default_positions(style: str, first: int, real: Tensor, ids: Tensor | None) -> Tensor:
+    """Return the positions that a model gives itself: it counts its slots, its mask or its ids."""
+    if style == "mask":  # OPT
+        return real.cumsum(1) * real - 1
+    if style == "ids" and ids is not None:  # RoBERTa, whose pad id is the position before the first
+        counted = ids != first - 1
+        return counted.cumsum(1) * counted + first - 1
+    return torch.arange(real.shape[1], device=real.device)[None] + first
+
+
+def pack_call(call: Call, may_merge: bool) -> "PackedCall | None":
+    """Return the trunk's call on one row, or `None` if the call must run as it is."""
+    trunk, tokens = state_of(call.model).trunk, tokens_in(call.arguments)
+    if trunk is None or tokens is None or not _can_pack(call, trunk, tokens):
+        return None
+    real = _real_slots(call, tokens)
+    if real is None:
+        return None
+    has_padding = not real.all()
+    may_merge = may_merge and len(real) > 1 and _rows_may_merge(call, trunk)
+    if not has_padding and not may_merge:
+        return None
+
+    per_slot = {name: call.on_host[name] for name in _per_slot_names(call)}
+    if "position_ids" not in per_slot:
+        first = findings_of(call.model).first_position
+        ids = per_slot.get("input_ids")
+        per_slot["position_ids"] = default_positions(trunk.positions, first, real, ids)
+    kept = real | heads.slots_read(call, real)
+    if trunk.reads_last_position:
+        kept.view(-1)[per_slot["position_ids"].expand_as(kept).argmax()] = True
+    if not kept.any():  # a model cannot run on no tokens
+        kept[0, 0] = True
+    if kept.all() and not may_merge:
+        return None
+
+    embeddings = _embed_in_batch(call, trunk)
+    mask = ks.padding(kept, rows=True)
+    if trunk.is_causal:
+        mask &= ks.causal(kept.shape[1])
+    packing = ks.pack(mask, _merging_ids(per_slot, real, embeddings) if may_merge else None)
+    length = len(packing.token_slots)
+    if kept.all() and length > (1 - _WORTH_MERGING) * kept.numel():
+        return None
+    if length > trunk.longest_row:
+        return None
+    return PackedCall(call, trunk, packing, mask, real, per_slot, embeddings)
+
+
+def _can_pack(call: Call, trunk: Trunk, tokens: Tensor) -> bool:
+    """Return whether every tensor among the arguments is one that packing understands."""
+    arguments = call.arguments
+    if call.has_documents or call.build_mask is not None or not tokens.numel():
+        return False
+    if tokens.ndim != (3 if tokens.is_floating_point() else 2):
+        return False
+    if any(state_of(outer.model).trunk for outer in call.outer_calls()):
+        return False  # the outermost trunk has decided
+    if tokens.shape[1] > trunk.longest_row:
+        return False
+    cache = cache_in(arguments)
+    if cache is not None and (cache.get_seq_length() > 0 or not trunk.fills_cache):
+        return False
+    if _makes_cache(call, trunk) and not trunk.fills_cache:
+        return False
+    if arguments.get("input_ids") is not None and arguments.get("inputs_embeds") is not None:
+        return False
+    understood = {"attention_mask", "inputs_embeds", *heads.LOSS_ARGUMENTS, *_per_slot_names(call)}
+    others = [value for name, value in arguments.items() if name not in understood]
+    if any(isinstance(leaf, Tensor) for leaf in tree_leaves(others)):
+        return False  # such as images, or an encoder's states
+    # NEFTune's noise depends on the batch's shape, and this model embeds its own tokens.
+    return trunk.takes_embeddings or not _is_noisy(call.model.get_input_embeddings())
+
+
+def _per_slot_names(call: Call) -> list[str]:
+    """Return the names of the integer arguments with a value for each slot, such as token types."""
+    tokens = tokens_in(call.arguments)
+    assert tokens is not None
+    batch, length = tokens.shape[:2]
+    return [
+        name
+        for name, x in call.on_host.items()
+        if x.shape in ((batch, length), (1, length))
+        and not x.is_floating_point()
+        and name not in ("attention_mask", *heads.LOSS_ARGUMENTS)
+    ]
+
+
+def _real_slots(call: Call, tokens: Tensor) -> Tensor | None:
+    """Return `(batch, length)` flags on the host, or `None` if the caller made its own masks."""
+    given = call.arguments.get("attention_mask")
+    if given is None:
+        return torch.ones(tokens.shape[:2], dtype=torch.bool, device="cpu")
+    keep = call.on_host.get("attention_mask")
+    made = tree_leaves(given)
+    if made and all(isinstance(mask, LayerMask) and mask.rule for mask in made):
+        _, keep = made[0].rule  # for a static cache, `generate` builds the masks before the call
+        keep = torch.ones(tokens.shape[:2], device="cpu") if keep is None else keep.cpu()
+    return keep != 0 if keep is not None and keep.shape == tokens.shape[:2] else None
+
+
+def _makes_cache(call: Call, trunk: Trunk) -> bool:
+    """Return whether the trunk would make a cache if it were given none."""
+    model = call.model
+    wanted = call.arguments.get("use_cache")
+    if wanted is None:
+        wanted = getattr(model.config.get_text_config(), "use_cache", False)
+    if not wanted or not trunk.has_cache:
+        return False
+    is_training = model.training and torch.is_grad_enabled()
+    return not (is_training and any(vars(x).get("gradient_checkpointing") for x in model.modules()))
+
+
+# Merging rows
+
+
+def _rows_may_merge(call: Call, trunk: Trunk) -> bool:
+    """Return whether slots with equal ids must come out equal, and need no gradient apart."""
+    is_causal = call.arguments.get("is_causal", getattr(call.model.config, "is_causal", True))
+    if not trunk.is_causal or is_causal is False or call.arguments.get("input_ids") is None:
+        return False
+    return not call.wants_weights and not (call.model.training and _is_noisy(call.model))
+
+
+def _is_noisy(model: nn.Module) -> bool:
+    """Return whether a module in training mode has a rate of dropout or noise above zero.
+
+    This spares most noisy models a second pass. `PackedCall.unpack` catches the others.
+    """
+    for module in model.modules():
+        if not module.training:
+            continue
+        if isinstance(module, nn.Dropout) and module.p > 0:
+            return True
+        for name, value in vars(module).items():
+            is_rate = type(value) in (int, float) and value > 0
+            if is_rate and any(word in name for word in _NOISE_WORDS):
+                return True
+    return False
+
+
+def _embed_in_batch(call: Call, trunk: Trunk) -> Tensor | None:
+    """Embed the ids in the batch's layout, if a hook such as NEFTune's could notice."""
+    ids, embedding = call.arguments.get("input_ids"), call.model.get_input_embeddings()
+    if ids is None or not trunk.takes_embeddings or not has_hooks(embedding):
+        return None
+    return embedding(ids)
+
+
+def _merging_ids(per_slot: dict[str, Tensor], real: Tensor, embeddings: Tensor | None) -> Tensor:
+    """Return `(batch, length, n)` integers that say all that decides a slot's result."""
+    columns = [*per_slot.values(), real, _ranks(real)]
+    if embeddings is not None:
+        columns.append(_embedding_ids(per_slot["input_ids"], embeddings))
+    return torch.stack([column.long().expand_as(real) for column in columns], -1)
+
+
+def _ranks(real: Tensor) -> Tensor:
+    """Return each slot's distance from its row's first real token. Windows and chunks count so."""
+    left_padding = (real.cumsum(1) == 0).sum(1, keepdim=True)
+    return torch.arange(real.shape[1], device="cpu") - left_padding
+
+
+def _embedding_ids(ids: Tensor, embeddings: Tensor) -> Tensor:
+    """Return -1 where a slot's embedding is that of its token's first slot, and else the slot."""
+    slots = torch.arange(ids.numel(), device="cpu")
+    _, groups = ids.flatten().unique(return_inverse=True)
+    firsts = torch.empty_like(slots).scatter_reduce_(0, groups, slots, "amin", include_self=False)
+    flat = embeddings.detach().flatten(0, 1)
+    is_usual = (flat == flat[firsts[groups].to(flat.device)]).all(-1)
+    return slots.masked_fill(to_host({"flags": is_usual})["flags"].bool(), -1).view(ids.shape)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+class PackedCall:
+    """The trunk's call on the packed row, which is `row`, and the way back from its output."""
+
+    def __init__(
+        self,
+        call: Call,
+        trunk: Trunk,
+        packing: Packing,
+        mask: Mask,
+        real: Tensor,
+        per_slot: dict[str, Tensor],
+        embeddings: Tensor | None,
+    ) -> None:
+        self._call, self._packing, self._real = call, packing, real
+        kept_slots = int((packing.slot_tokens >= 0).sum())
+        # Unless a head reads some padding, the mask that was packed is that of a plain layer.
+        plain = causal_mask_function if trunk.is_causal else bidirectional_mask_function
+        self._masks: dict[Predicate, Mask] = {plain: mask} if kept_slots == real.sum() else {}
+        self.row = dataclasses.replace(call, build_mask=self._batch_mask, packing=packing)
+
+        tokens = tokens_in(call.arguments)
+        assert tokens is not None
+        self._device = tokens.device
+        arguments = dict(call.arguments)
+        for name, x in per_slot.items():
+            dtype = x.dtype if arguments.get(name) is None else arguments[name].dtype
+            arguments[name] = packing.gather(x).to(self._device, dtype, non_blocking=True)
+        embeddings = arguments.get("inputs_embeds") if embeddings is None else embeddings
+        if embeddings is not None:
+            arguments |= {"input_ids": None, "inputs_embeds": packing.gather(embeddings)}
+
+        # The layers put the row's keys and values into a cache that keeps all of them.
+        self._cache, self._row_cache = cache_in(arguments), DynamicCache()
+        if self._cache is not None:
+            arguments |= {k: self._row_cache for k, x in arguments.items() if x is self._cache}
+        elif _makes_cache(call, trunk):
+            self._cache = DynamicCache(config=call.model.config)
+            arguments[cache_keyword(call.model)] = self._row_cache
+        given = arguments.get("attention_mask")
+        if isinstance(given, LayerMask | dict):
+            arguments["attention_mask"] = tree_map_only(LayerMask, self._repacked, given)
+        else:
+            arguments["attention_mask"] = torch.ones_like(
+                arguments["position_ids"], dtype=torch.int64
+            )
+        self.row.arguments = arguments | {"return_dict": True}
+        has_merged = len(packing.token_slots) < kept_slots
+        self._random_state = _random_state(self._device) if has_merged else None
+
+    def _repacked(self, made: LayerMask) -> LayerMask:
+        """Return the row's mask for one that `generate` built for the batch."""
+        assert made.rule is not None
+        length = len(self._packing.token_slots)
+        cells = Cells(1, length, length, 0, 0, made.device)
+        return layer_mask(self.row, made.rule[0], cells, None, made.dtype)
+
+    def _batch_mask(self, predicate: Predicate, cells: Cells, keep: Tensor | None) -> Mask:
+        """Return the mask that a layer would have had in the batch. `cells` are the row's."""
+        tokens = len(self._packing.token_slots)
+        if cells[:5] != (1, tokens, tokens, 0, 0) or not depends_on_slots_alone(predicate):
+            raise CannotPackError
+        if predicate in self._masks:
+            return self._masks[predicate]
+        batch, length = self._real.shape
+        cells = Cells(batch, length, length, 0, 0, ranks=_ranks(self._real))
+        return to_mask(predicate, cells, self._real)
+
+    def unpack(self, output: Any) -> Any:
+        """Return the row's output in the batch's layout, and fill the caller's cache."""
+        state = self._random_state
+        if state is not None and not torch.equal(state, _random_state(self._device)):
+            raise CannotMergeError  # the model drew random numbers, which rows may not share
+        model = self._call.model
+        fields: Arguments = {}
+        for name, value in output.items():
+            if value is self._row_cache:
+                fields[name] = self._cache
+            elif value is self.row.arguments.get(name):
+                fields[name] = self._call.arguments.get(name)  # some models return an argument
+            elif name == "pooler_output":
+                fields[name] = _pool(model, fields["last_hidden_state"])
+            else:
+                fields[name] = tree_map_only(Tensor, lambda x, k=name: self._scatter(k, x), value)
+        if self._cache is not None:
+            self._fill(self._cache)
+        for outer in self._call.outer_calls():
+            outer.trunk_output = self._packing, fields["last_hidden_state"]
+        result = type(output)(**fields)
+        wants_tuple = self._call.arguments.get("return_dict", model.config.return_dict) is False
+        return result.to_tuple() if wants_tuple else result
+
+    def _scatter(self, name: str, x: Tensor) -> Tensor:
+        batch, length = self._real.shape
+        tokens = len(self._packing.token_slots)
+        if name == "attentions":  # the attention function returns them in the batch's layout
+            if x.shape[0] == batch and x.shape[2:] == (length, length):
+                return x
+        elif x.ndim == 3 and x.shape[:2] == (1, tokens):
+            return self._packing.scatter(x)
+        elif x.ndim == 2 and len(x) == tokens:  # a router's logits
+            return self._packing.scatter(x[None]).flatten(0, 1)
+        raise CannotPackError
+
+    def _fill(self, cache: Cache) -> None:
+        for index, layer in enumerate(self._row_cache.layers):
+            if layer.get_seq_length():
+                keys, values = (
+                    self._packing.scatter(x.transpose(1, 2)).transpose(1, 2)
+                    for x in (layer.keys, layer.values)
+                )
+                layer.reset()  # so that only one layer is held twice
+                cache.update(keys, values, index)
+
+
+def _pool(model: Any, hidden: Tensor) -> Tensor:
+    """Run the model's pooler, which reads each sequence's first slot, on the batch."""
+    if isinstance(model.pooler, nn.Linear):  # ALBERT
+        return model.pooler_activation(model.pooler(hidden[:, 0]))
+    return model.pooler(hidden)
