@@ -44,7 +44,7 @@ def attention_weights(
         ax: Where to draw the weights of one sequence and one head.
     """
     given = _read_weights(weights)
-    scale = _read_colour_scale(scale)
+    colour_scale = _read_colour_scale(scale)
     weights = checks.four_axes(given)
     shape = weights.shape
     checks.read_mask(mask, shape, given.ndim)
@@ -54,7 +54,7 @@ def attention_weights(
     grids = [_scaled_down(weights[index], visible[index]) for index in indices]
 
     finite = np.concatenate([grid.largest[np.isfinite(grid.largest)] for grid in grids])
-    norm = _colour_norm(scale, finite)
+    norm = _colour_norm(colour_scale, finite)
     meanings = {"hidden": HIDDEN}
     for target, grid in zip(axes, grids, strict=True):
         # A logarithmic scale would leave a weight of 0 blank.
@@ -105,7 +105,7 @@ def _colour_norm(scale: str | float, weights: Array) -> Any:
     if scale == "log":
         smallest = weights.min(where=weights > 0, initial=largest / 10)
         return LogNorm(max(smallest, largest / 10**_LOG_DECADES), largest)
-    return Normalize(0, largest if scale == "linear" else scale)
+    return Normalize(0, largest if scale == "linear" else float(scale))
 
 
 def _read_colour_scale(scale: Any) -> str | float:

@@ -83,7 +83,7 @@ def _encoder_decoder_cases(model: Any, ids: Tensor) -> dict[str, LeakCase]:
         renamed = {f"decoder_{name}": value for name, value in inputs.items()}
         return model(input_ids=ids.flip(1), decoder_input_ids=x, **renamed)[0]
 
-    found = {}
+    found: dict[str, LeakCase] = {}
     for part, call in ("encoder", encoder), ("decoder", decoder):
         own = _stack_cases(call, ids, is_causal=part == "decoder")
         del own["packing"]  # these models have no way to mark packed documents

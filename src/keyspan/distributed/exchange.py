@@ -32,7 +32,7 @@ class Transfers(NamedTuple):
 def arrange_transfers(group: Group, shards: list[Tensor], remote: Array) -> Transfers:
     """Ask the owners for the keys marked in `(batch, length)` `remote`, and hear their requests."""
     own_positions = shards[dist.get_rank(group)].numpy()
-    is_local = remote.any(0)
+    is_local = np.logical_or.reduce(remote)
     is_local[own_positions] = True
     local_index = is_local.cumsum() - 1  # by position
     by_position = remote[0] if len(remote) == 1 else remote.T

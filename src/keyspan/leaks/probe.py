@@ -245,9 +245,8 @@ def _relative_changes(true: Tensor, out: Tensor) -> Array:
     change = _row_max((out - true).abs().masked_fill(same, 0))
     # Values that stay, such as a fill of -1e9 among logits, say nothing about rounding.
     size = _row_max(true.abs().masked_fill(same | ~true.isfinite(), 0))
-    margin = _FLOAT64_RESIDUE * min(size.max(), 1)
-    if rounds:
-        margin = np.maximum(margin, _ROUNDING * size)
+    rounding = _ROUNDING * size if rounds else 0
+    margin = np.maximum(rounding, _FLOAT64_RESIDUE * min(size.max(), 1))
     with np.errstate(divide="ignore", invalid="ignore"):
         relative = np.where(np.isnan(change), np.inf, change / size)
     return np.where(change <= margin, 0, relative)
