@@ -176,9 +176,11 @@ def with_second_derivatives(attend: Callable[[Problem], Tensor], problem: Proble
     `_Cut` detaches the gradients that come out of that pass. `_Tap` adds zeros to them that have
     the dense definition's derivative.
     """
+    if torch_internals.is_compiling():
+        return attend(problem)
     tensors = _PROBLEM.tensors(problem)
     trained = [x is not None and x.requires_grad for x in tensors]
-    if torch_internals.is_compiling() or not (torch.is_grad_enabled() and any(trained)):
+    if not (torch.is_grad_enabled() and any(trained)):
         return attend(problem)
     cut = [_Cut.apply(x) if needs else x for x, needs in zip(tensors, trained, strict=True)]
     out = attend(_with_tensors(problem, cut))
