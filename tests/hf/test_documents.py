@@ -7,7 +7,7 @@ import transformers
 
 import keyspan as ks
 import keyspan.hf
-from keyspan.hf.documents import read_documents
+from keyspan.hf.markers import read_documents
 from tests.hf.models import (
     MARKERS,
     NUMBERS,

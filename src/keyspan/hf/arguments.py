@@ -11,8 +11,12 @@ from transformers import Cache
 Arguments = dict[str, Any]
 
 
+def _parameter_names(model: Any) -> tuple[str, ...]:
+    return _parameters(type(model))
+
+
 @functools.cache
-def _parameters(model_class: type) -> tuple[str, ...]:
+def _parameters(model_class: Any) -> tuple[str, ...]:
     """Return the names in `forward`. One that takes `*args` is passing them to its base class."""
     for owner in model_class.__mro__:
         if "forward" not in vars(owner):
@@ -24,14 +28,14 @@ def _parameters(model_class: type) -> tuple[str, ...]:
 
 
 def takes(model: nn.Module, name: str) -> bool:
-    return name in _parameters(type(model))
+    return name in _parameter_names(model)
 
 
 def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     """Return all arguments by name, the positional ones first. A nameless one gets a number."""
     if not args:
         return kwargs
-    names = (*_parameters(type(model)), *map(str, range(len(args))))
+    names = (*_parameter_names(model), *map(str, range(len(args))))
     return dict(zip(names, args, strict=False)) | kwargs
 
 

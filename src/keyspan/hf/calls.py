@@ -17,6 +17,7 @@ from transformers.utils import ModelOutput
 from keyspan.hf import documents, heads, packing, packing_probe, predicates, probe
 from keyspan.hf.arguments import Arguments, as_passed, by_name, cache_in, takes, to_host, tokens_in
 from keyspan.hf.attention import attention_function
+from keyspan.hf.markers import MARKERS
 from keyspan.hf.masks import mask_function
 from keyspan.hf.state import (
     ATTRIBUTE,
@@ -38,7 +39,7 @@ from keyspan.torch_internals import are_func_transforms_active, is_jit_tracing
 
 _REPLICA = "keyspan_replica"  # the keyword under which a replica names itself to the wrapper
 _SIDES = ("", "encoder_", "decoder_")
-_MARKER_NAMES = frozenset(side + name for side in _SIDES for name in documents.MARKERS)
+_MARKER_NAMES = frozenset(side + name for side in _SIDES for name in MARKERS)
 
 _probing = threading.RLock()
 # The compiler skips a function with this mark, and still compiles the model that it calls.

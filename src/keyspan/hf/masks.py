@@ -111,8 +111,8 @@ def mask_function(
 ) -> LayerMask:
     """Build the mask for one kind of layer, once in each pass."""
     call = running.call
-    has_text = config is not None and hasattr(config, "vocab_size")
-    if call is None and has_text and config._attn_implementation is not ENABLED_NAME:
+    is_unseen_text = call is None and hasattr(config, "vocab_size")
+    if is_unseen_text and getattr(config, "_attn_implementation", None) is not ENABLED_NAME:
         # Its user expects documents to be kept apart, but `attention_mask` has lost their numbers.
         raise ValueError(
             f'A model with a {type(config).__name__} has attn_implementation="keyspan", but '

@@ -18,8 +18,8 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 import keyspan as ks
 from keyspan import Mask
-from keyspan.hf import heads
-from keyspan.hf.arguments import Arguments, cache_in, cache_keyword, to_host, tokens_in
+from keyspan.hf import heads, merging
+from keyspan.hf.arguments import Arguments, cache_in, cache_keyword, tokens_in
 from keyspan.hf.masks import LayerMask, layer_mask
 from keyspan.hf.predicates import Cells, Predicate, depends_on_slots_alone, to_mask
 from keyspan.hf.state import Call, CannotMergeError, CannotPackError, Trunk, findings_of, state_of
@@ -29,7 +29,6 @@ from keyspan.torch_internals import has_hooks, tree_leaves, tree_map_only
 # Without padding, a batch is packed only if this share of its slots repeat a prefix. A start token
 # that all rows share does not pay for the copies.
 _WORTH_MERGING = 0.05
-_NOISE_WORDS = ("drop", "jitter", "noise")  # in the names of attributes that hold a rate
 
 
 def default_positions(style: str, first: int, real: Tensor, ids: Tensor | None) -> Tensor:
@@ -51,7 +50,7 @@ def pack_call(call: Call, may_merge: bool) -> "PackedCall | None":
     if real is None:
         return None
     has_padding = not real.all()
-    may_merge = may_merge and len(real) > 1 and _rows_may_merge(call, trunk)
+    may_merge = may_merge and len(real) > 1 and merging.rows_may_merge(call, trunk)
     if not has_padding and not may_merge:
         return None
 
@@ -72,7 +71,7 @@ def pack_call(call: Call, may_merge: bool) -> "PackedCall | None":
     mask = ks.padding(kept, rows=True)
     if trunk.is_causal:
         mask &= ks.causal(kept.shape[1])
-    packing = ks.pack(mask, _merging_ids(per_slot, real, embeddings) if may_merge else None)
+    packing = ks.pack(mask, merging.slot_ids(per_slot, real, embeddings) if may_merge else None)
     length = len(packing.token_slots)
     if kept.all() and length > (1 - _WORTH_MERGING) * kept.numel():
         return None
@@ -104,7 +103,7 @@ def _can_pack(call: Call, trunk: Trunk, tokens: Tensor) -> bool:
     if any(isinstance(leaf, Tensor) for leaf in tree_leaves(others)):
         return False  # such as images, or an encoder's states
     # NEFTune's noise depends on the batch's shape, and this model embeds its own tokens.
-    return trunk.takes_embeddings or not _is_noisy(call.model.get_input_embeddings())
+    return trunk.takes_embeddings or not merging.is_noisy(call.model.get_input_embeddings())
 
 
 def _per_slot_names(call: Call) -> list[str]:
@@ -146,70 +145,12 @@ def _makes_cache(call: Call, trunk: Trunk) -> bool:
     return not (is_training and any(vars(x).get("gradient_checkpointing") for x in model.modules()))
 
 
-# Merging rows
-
-
-def _rows_may_merge(call: Call, trunk: Trunk) -> bool:
-    """Return whether slots with equal ids must come out equal, and need no gradient apart."""
-    is_causal = call.arguments.get("is_causal", getattr(call.model.config, "is_causal", True))
-    if not trunk.is_causal or is_causal is False or call.arguments.get("input_ids") is None:
-        return False
-    return not call.wants_weights and not (call.model.training and _is_noisy(call.model))
-
-
-def _is_noisy(model: nn.Module) -> bool:
-    """Return whether a module in training mode has a rate of dropout or noise above zero.
-
-    This spares most noisy models a second pass. `PackedCall.unpack` catches the others.
-    """
-    for module in model.modules():
-        if not module.training:
-            continue
-        if isinstance(module, nn.Dropout) and module.p > 0:
-            return True
-        for name, value in vars(module).items():
-            is_rate = type(value) in (int, float) and value > 0
-            if is_rate and any(word in name for word in _NOISE_WORDS):
-                return True
-    return False
-
-
 def _embed_in_batch(call: Call, trunk: Trunk) -> Tensor | None:
     """Embed the ids in the batch's layout, if a hook such as NEFTune's could notice."""
     ids, embedding = call.arguments.get("input_ids"), call.model.get_input_embeddings()
     if ids is None or not trunk.takes_embeddings or not has_hooks(embedding):
         return None
     return embedding(ids)
-
-
-def _merging_ids(per_slot: dict[str, Tensor], real: Tensor, embeddings: Tensor | None) -> Tensor:
-    """Return `(batch, length, n)` integers that say all that decides a slot's result."""
-    columns = [*per_slot.values(), real, _ranks(real)]
-    if embeddings is not None:
-        columns.append(_embedding_ids(per_slot["input_ids"], embeddings))
-    return torch.stack([column.long().expand_as(real) for column in columns], -1)
-
-
-def _ranks(real: Tensor) -> Tensor:
-    """Return each slot's distance from its row's first real token. Windows and chunks count so."""
-    left_padding = (real.cumsum(1) == 0).sum(1, keepdim=True)
-    return torch.arange(real.shape[1], device="cpu") - left_padding
-
-
-def _embedding_ids(ids: Tensor, embeddings: Tensor) -> Tensor:
-    """Return -1 where a slot's embedding is that of its token's first slot, and else the slot."""
-    slots = torch.arange(ids.numel(), device="cpu")
-    _, groups = ids.flatten().unique(return_inverse=True)
-    firsts = torch.empty_like(slots).scatter_reduce_(0, groups, slots, "amin", include_self=False)
-    flat = embeddings.detach().flatten(0, 1)
-    is_usual = (flat == flat[firsts[groups].to(flat.device)]).all(-1)
-    return slots.masked_fill(to_host({"flags": is_usual})["flags"].bool(), -1).view(ids.shape)
-
-
-def _random_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
 
 
 class PackedCall:
@@ -259,7 +200,7 @@ class PackedCall:
             )
         self.row.arguments = arguments | {"return_dict": True}
         has_merged = len(packing.token_slots) < kept_slots
-        self._random_state = _random_state(self._device) if has_merged else None
+        self._random_state = merging.random_state(self._device) if has_merged else None
 
     def _repacked(self, made: LayerMask) -> LayerMask:
         """Return the row's mask for one that `generate` built for the batch."""
@@ -276,13 +217,13 @@ class PackedCall:
         if predicate in self._masks:
             return self._masks[predicate]
         batch, length = self._real.shape
-        cells = Cells(batch, length, length, 0, 0, ranks=_ranks(self._real))
+        cells = Cells(batch, length, length, 0, 0, ranks=merging.ranks(self._real))
         return to_mask(predicate, cells, self._real)
 
     def unpack(self, output: Any) -> Any:
         """Return the row's output in the batch's layout, and fill the caller's cache."""
         state = self._random_state
-        if state is not None and not torch.equal(state, _random_state(self._device)):
+        if state is not None and not torch.equal(state, merging.random_state(self._device)):
             raise CannotMergeError  # the model drew random numbers, which rows may not share
         model = self._call.model
         fields: Arguments = {}
@@ -316,7 +257,8 @@ class PackedCall:
         raise CannotPackError
 
     def _fill(self, cache: Cache) -> None:
-        for index, layer in enumerate(self._row_cache.layers):
+        layers: list[Any] = self._row_cache.layers
+        for index, layer in enumerate(layers):
             if layer.get_seq_length():
                 keys, values = (
                     self._packing.scatter(x.transpose(1, 2)).transpose(1, 2)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from keyspan.hf import heads
@@ -63,7 +63,8 @@ class _Trial:
     """The passes that find a model's `Trunk` and what its head reads."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model = self.subject = model
+        self.model = model
+        self.subject: nn.Module = model  # the part that the passes call
         self.tolerance = _MARGIN * findings_of(model).tolerance
         self.keep = torch.tensor(_KEEP, device=device_of_weights(model))
         ids = torch.tensor(ordinary_tokens(model, self.keep.numel()), device=self.keep.device)
@@ -173,7 +174,7 @@ class _Trial:
         if not seen:
             return {}
         trunk_output = seen[-1][1]
-        results = {name: x for name, x in output.items() if isinstance(x, Tensor)}
+        results: dict[str, Any] = {name: x for name, x in output.items() if isinstance(x, Tensor)}
         results |= {"hidden": trunk_output.last_hidden_state, "cache": cache_in(trunk_output)}
         if (pooled := trunk_output.get("pooler_output")) is not None:
             results["pooled"] = pooled

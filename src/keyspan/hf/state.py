@@ -149,7 +149,7 @@ def outermost(module: nn.Module) -> list[PreTrainedModel]:
 def configs(model: nn.Module) -> list[PreTrainedConfig]:
     """Return each config that a layer of the model could read."""
     found = {}
-    waiting = [config for _, _, config in _config_attributes(model)]
+    waiting: list[Any] = [config for _, _, config in _config_attributes(model)]
     for config in waiting:
         if isinstance(config, PreTrainedConfig) and id(config) not in found:
             found[id(config)] = config
