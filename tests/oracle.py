@@ -11,7 +11,7 @@ import torch
 
 def attention(
     q, k, v, mask=None, *, scale=None, bias=None, softcap=None, sinks=None, dropout=0.0,
-    return_lse=False, seed_device="cpu",
+    score_mod=None, return_lse=False, seed_device="cpu",
 ):  # fmt: skip
     """Take the arguments of `ks.attention`, with `mask` as a bool tensor or `None`.
 
@@ -31,6 +31,10 @@ def attention(
     hidden = scores == -math.inf
     if mask is not None:
         hidden = hidden | ~mask
+    if score_mod is not None:
+        cells = torch.meshgrid(*[torch.arange(size) for size in scores.shape], indexing="ij")
+        scores = score_mod(scores.masked_fill(hidden, 0), *cells).double()
+        hidden = hidden | (scores == -math.inf)
     scores = scores.masked_fill(hidden, -math.inf)
 
     # A sink is one more key, whose value is zero.

@@ -11,6 +11,7 @@ import torch
 
 import keyspan as ks
 from tests import oracle
+from tests.score.expressions import random_expression, score_function
 
 ROOT = Path(__file__).parent.parent
 
@@ -55,7 +56,7 @@ def results(function, tensors, upstream=None, **options):
     draw = torch.Generator().manual_seed(2)
     flowing = [torch.randn(x.shape, generator=draw).bfloat16().to(x) for x in outputs]
     flowing[0] = flowing[0] if upstream is None else upstream.to(outputs[0])
-    gradients = torch.autograd.grad(outputs, list(leaves.values()), flowing)
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), flowing, materialize_grads=True)
     named = dict(zip(("out", "lse"), (x.detach() for x in outputs), strict=False))
     return named | dict(zip(leaves, gradients, strict=True))
 
@@ -63,7 +64,7 @@ def results(function, tensors, upstream=None, **options):
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
 
 
-def assert_matches_reference(attend, tensors, **options):
+def assert_matches_reference(attend, tensors, definition=oracle.attention, **options):
     """Compare with the float64 oracle, relative to the largest number in each result."""
     got = results(attend, tensors, **options)
     exact = {name: x.double() for name, x in tensors.items()}
@@ -71,7 +72,7 @@ def assert_matches_reference(attend, tensors, **options):
     options = {name: x for name, x in options.items() if name not in ("backend", "group")}
     if isinstance(options.get("mask"), ks.Mask):
         options["mask"] = options["mask"].to_dense()
-    want = results(oracle.attention, exact, seed_device=getattr(attend, "device", "cpu"), **options)
+    want = results(definition, exact, seed_device=getattr(attend, "device", "cpu"), **options)
     for name, value in want.items():
         assert name == "lse" or got[name].dtype == tensors.get(name, tensors["q"]).dtype
         size = max(1.0, value.nan_to_num(0, 0, 0).abs().max().item()) if value.numel() else 1.0
@@ -123,10 +124,12 @@ def random_call(seed, dtype, lengths=(1, 3, 8, 17, 64, 70, 130), dims=(1, 8, 16,
             tensors[name] = torch.stack([x, x * torch.nan], -1)[..., 0]
     if rng.random() < 0.3:
         tensors["sinks"] = torch.randn(heads).to(dtype)
+    expression = random_expression(seed, (batch, heads, q_len, kv_len), depth=2)
     return tensors, {
         "mask": random_mask(rng, batch, heads, q_len, kv_len),
         "scale": rng.choice([None, None, 0.3, -0.2]),
         "softcap": rng.choice([None, None, 2.0]),
         "dropout": rng.choice([0.0, 0.0, 0.3]),
         "return_lse": rng.random() < 0.5,
+        "score_mod": score_function(*expression) if rng.random() < 0.25 else None,
     }

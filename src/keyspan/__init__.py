@@ -31,11 +31,13 @@ from keyspan.mask.builders import (
 )
 from keyspan.mask.core import Mask
 from keyspan.mask.packing import pack
+from keyspan.score.biases import alibi, relative_bias
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Mask",
+    "alibi",
     "assert_no_leaks",
     "attention",
     "attention_weights",
@@ -58,6 +60,7 @@ __all__ = [
     "padding",
     "paged",
     "prefix_lm",
+    "relative_bias",
     "replace_sdpa",
     "scaled_dot_product_attention",
     "selected",

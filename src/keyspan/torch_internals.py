@@ -60,6 +60,9 @@ is_batch_of_gradients = _find("torch._C._functorch:is_legacy_batchedtensor")  # 
 _FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor")
 has_storage = _find("torch._C:_has_storage")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")
+is_autograd_batch = _find("torch._C._functorch:is_legacy_batchedtensor")
+_add_batch_dim = _find("torch:_add_batch_dim")
+_remove_batch_dim = _find("torch:_remove_batch_dim")
 _allocate_size = _find("torch._library.fake_impl:allocate_size")
 
 # Nested containers of tensors, and modes that see every operator.
@@ -222,6 +225,16 @@ def teach_flop_counters(operator: Any, formula: Callable[..., int]) -> None:
 def has_values(x: Any) -> bool:
     """Return whether `x` is a tensor whose values exist: neither a fake nor a meta tensor."""
     return isinstance(x, Tensor) and not (x.is_meta or isinstance(x, _FakeTensor))
+
+
+def samples_of(batch: Tensor) -> Tensor:
+    """Return the stacked samples of a gradient that `is_grads_batched=True` has made a batch."""
+    return _remove_batch_dim(batch, 1, 0, 0)
+
+
+def autograd_batch(samples: Tensor) -> Tensor:
+    """Undo `samples_of`."""
+    return _add_batch_dim(samples, 0, 1)
 
 
 def version_of(x: Tensor) -> int:

@@ -33,7 +33,7 @@ DTYPES = {
     "mps": {"sdpa": SUMMED_IN_FLOAT32, "portable": SUMMED_IN_FLOAT32},
 }
 
-BEYOND_SDPA = ("softcap", "sinks", "return_lse")
+BEYOND_SDPA = ("softcap", "score_mod", "sinks", "return_lse")
 
 # The interpreter computes with NumPy, which warns of the NaN and Inf that these tests put in.
 QUIET = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
@@ -68,6 +68,8 @@ def attend(backend, device):
     def call(*arguments, **options):
         if call.is_sdpa and any(name in options for name in BEYOND_SDPA):
             pytest.skip("PyTorch's kernels lack a feature of this call")
+        if backend == "triton" and options.get("score_mod"):
+            pytest.skip("the Triton kernels take no score function")
         options = {"backend": backend.split()[0]} | {
             name: move(x, device) for name, x in options.items()
         }

@@ -98,7 +98,7 @@ def test_results_keep_the_layout_of_their_inputs():
 @pytest.mark.parametrize("seed", range(12))
 def test_weights_give_the_output(seed):
     tensors, options = random_call(seed, torch.float32)
-    options = {name: options[name] for name in ("mask", "scale", "softcap")}
+    options = {name: options[name] for name in ("mask", "scale", "softcap", "score_mod")}
 
     def through_weights(q, k, v, **rest):
         return ks.attention_weights(q, k, **rest) @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import keyspan as ks
 from keyspan.functional.operator import Operator
+from keyspan.score.tracing import trace
 from tests.support import qkv, results, same_bits
 
 
@@ -33,6 +34,9 @@ def test_opcheck(backend, plain):
         if plain
         else (ks.causal(20)._encoded, bias, sinks, torch.tensor(7), 0.5, 3.0, 0.1)
     )
+    relative = ks.relative_bias(torch.randn(2, 5, requires_grad=True), 20)
+    score_mod = trace(lambda score, *cell: relative(score / 2.0, *cell), q.dtype, q.device)
+    rest += ("", [], [], []) if plain else score_mod
     report = torch.library.opcheck(torch.ops.keyspan.attention, (q, k, v, *rest, backend))
     assert set(report.values()) == {"SUCCESS"}
 

@@ -52,6 +52,23 @@ def test_attention(on_ranks, axis, batch, kv_heads):
     on_ranks(check_attention, axis, batch, kv_heads)
 
 
+def check_score_mod(axis):
+    def reading(function):
+        def call(table, **tensors):
+            return function(**tensors, score_mod=lambda s, *cell: s * table[cell], return_lse=True)
+
+        return call
+
+    tensors = qkv(3, 4, 6, 6, 8) | {"table": torch.randn(3, 4, 6, 6)}
+    functions = sharded(ks.attention, Shard(axis)), ks.attention
+    torch.testing.assert_close(*[results(reading(function), tensors) for function in functions])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_score_function_gets_the_whole_batchs_indices(on_ranks, axis):
+    on_ranks(check_score_mod, axis)
+
+
 def check_drop_in(axis):
     tensors, attend = qkv(2, 4, 6, 6, 8, kv_heads=2), ks.scaled_dot_product_attention
     cells = torch.rand(2, 4, 6, 6) < 0.6

@@ -20,8 +20,8 @@ For one row, with `scores` over its visible keys and `keep` dropout's factors (0
                 delta = d_out · out
                 d_scores = p * (inv_sum * (d_probs - delta) + d_row_sum)
 
-`d_scores` is also the gradient of the bias. A row's softmax is saved as `row_max` and `row_sum`,
-not as their log-sum-exp, in which a large `row_max` would round `row_sum` away.
+A score is `score_mod(softcap(scale * q·k) + bias)`. A row's softmax is saved as `row_max` and
+`row_sum`, not as their log-sum-exp, in which a large `row_max` would round `row_sum` away.
 
 The rule for rows with few keys
 -------------------------------
@@ -33,12 +33,14 @@ often, at the cost of two more matrix products.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from keyspan.mask.spans import Spans
+from keyspan.score.form import ScoreMod
 
 FEW_KEYS = 32
 
@@ -56,6 +58,20 @@ class Problem(NamedTuple):
     scale: float
     softcap: float  # 0 is none
     dropout: float  # the share of weights to drop
+    # The fields of a `ScoreMod`, one by one, since an operator takes no nested record.
+    score_record: str = ""
+    score_tensors: Sequence[Tensor] = ()
+    score_floats: Sequence[float] = ()
+    score_ints: Sequence[int] = ()
+
+
+def score_mod_of(problem: Problem) -> ScoreMod | None:
+    """The call's score function, if it has one. Where that gives `-inf`, it hides the key."""
+    if not problem.score_record:
+        return None
+    return ScoreMod(
+        problem.score_record, problem.score_tensors, problem.score_floats, problem.score_ints
+    )
 
 
 class Result(NamedTuple):
@@ -72,6 +88,7 @@ class ResultGradient(NamedTuple):
     out: Tensor  # the gradient of `out`
     row_sum: Tensor | None  # the gradient of `row_sum`
     inv_sum: Tensor  # per row, as above; 0 where the row sees nothing
+    trained: Sequence[int] = ()  # the numbers of the `score_tensors` that need a gradient
 
 
 class Gradients(NamedTuple):
@@ -82,6 +99,7 @@ class Gradients(NamedTuple):
     v: Tensor
     bias: Tensor | None  # zeros to add to: contiguous, in sum_dtype, of bias's shape, with all keys
     delta: Tensor  # per row, as above; may be left unset where the row sees nothing
+    score_tensors: Sequence[Tensor] = ()  # contiguous, one like each tensor that is `trained`
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -89,9 +107,11 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def unfused(q: Tensor, v: Tensor, bias: Tensor | None, seed: Tensor | None) -> bool:
+def unfused(problem: Problem) -> bool:
     """Whether PyTorch may have no fused kernel for these features, whatever the strides."""
-    return bias is not None or seed is not None or q.shape[3] != v.shape[3]
+    if problem.bias is not None or problem.score_record or problem.seed is not None:
+        return True
+    return problem.q.shape[3] != problem.v.shape[3]
 
 
 def few_keys(block: int) -> int:

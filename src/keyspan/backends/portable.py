@@ -19,11 +19,21 @@ import torch
 from torch import Tensor
 
 from keyspan.backends import dropout
-from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, sum_dtype, unfused
+from keyspan.backends.contract import (
+    Gradients,
+    Problem,
+    Result,
+    ResultGradient,
+    score_mod_of,
+    sum_dtype,
+    unfused,
+)
 from keyspan.backends.partition import Block, Costs, blocks_of
 from keyspan.backends.products import matmul, mix_visible
 from keyspan.backends.upload import dense
 from keyspan.mask import spans
+from keyspan.score import evaluation
+from keyspan.score.evaluation import Positions
 
 # In scores of all heads. A CPU wants a block's scores in its cache; other devices want few calls.
 CPU_COSTS = Costs(call=2**16, key=16, most=2**21, by_sequence=True)
@@ -35,7 +45,7 @@ class _Scores(NamedTuple):
 
     values: Tensor  # -inf where hidden
     visible: Tensor | None  # broadcasts to `values`; None if nothing can be hidden
-    derivative: Callable[[Tensor, Gradients], Tensor]  # from their gradient to that of q·k
+    derivative: Callable[..., Tensor]  # from their gradient to that of q·k
 
 
 def _modify_scores(
@@ -54,9 +64,16 @@ def _modify_scores(
         scores += bias
         allowed = bias != -math.inf
         visible = allowed if visible is None else visible & allowed
+    score_mod, given = score_mod_of(problem), scores
+    if score_mod is not None:
+        scores = evaluation.modify(score_mod, given, _positions(problem, block), visible)
+        visible = scores != -math.inf
 
-    def derivative(d_scores: Tensor, gradients: Gradients) -> Tensor:
+    def derivative(d_scores: Tensor, gradients: Gradients, d_tensors: dict[int, Tensor]) -> Tensor:
         """Undo the steps above in reverse order, and add to the gradients of what they read."""
+        if score_mod is not None:
+            positions, d_result = _positions(problem, block), _hide(d_scores, visible, 0)
+            d_scores = evaluation.differentiate(score_mod, given, positions, d_result, d_tensors)
         if gradients.bias is not None:
             block.add_to_cells(gradients.bias, d_scores)
         if tanh is not None:
@@ -66,7 +83,7 @@ def _modify_scores(
     return _Scores(_hide(scores, visible, -math.inf), visible, derivative)
 
 
-def _positions(problem: Problem, block: Block) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _positions(problem: Problem, block: Block) -> Positions:
     """The sequence, head, row and key of a block's scores, as int64 tensors that broadcast."""
     device = problem.q.device
     sequence = torch.arange(block.sequences.start, block.sequences.stop, device=device)
@@ -75,7 +92,7 @@ def _positions(problem: Problem, block: Block) -> tuple[Tensor, Tensor, Tensor, 
     key = block.key_index(device)
     if isinstance(key, slice):
         key = torch.arange(key.start, key.stop, device=device)
-    return (
+    return Positions(
         sequence.view(-1, 1, 1, 1),
         head.view(1, -1, 1, 1),
         row.view(1, 1, -1, 1),
@@ -142,11 +159,12 @@ def _backward(
     nan_safe: bool,
 ) -> None:
     for gradient in gradients:
-        if gradient is not None:
+        if isinstance(gradient, Tensor):
             gradient.zero_()
+    d_tensors = evaluation.zero_gradients(problem.score_tensors, d_result.trained)
     kv_heads = problem.k.shape[1]
     # Every block is held to the rule for rows with few keys, which costs no product here.
-    delta_from_keys = unfused(problem.q, problem.v, problem.bias, problem.seed)
+    delta_from_keys = unfused(problem)
     for block, q, k, v, visible in _operands(problem, blocks):
         scores = _modify_scores(problem, block, _dots(q, k), visible)
         only_where = scores.visible if nan_safe else None
@@ -175,10 +193,12 @@ def _backward(
             shift -= block.of_rows(d_result.row_sum)[..., None]
         d_scores = _hide(d_probs.sub_(shift).mul_(p), only_where, 0)
 
-        d_scores = scores.derivative(d_scores, gradients)
+        d_scores = scores.derivative(d_scores, gradients, d_tensors)
         d_q = _sum_over_keys(d_scores, k, only_where)
         block.of_rows(gradients.q).copy_(d_q.mul_(problem.scale))
         block.add_to_keys(gradients.k, _sum_over_rows(d_scores, q, kv_heads, only_where))
+    for gradient, total in zip(gradients.score_tensors, d_tensors.values(), strict=True):
+        gradient.copy_(total)
 
 
 def _blocks(problem: Problem) -> list[Block]:
@@ -207,7 +227,7 @@ def _operands(
             visible = None if block.full else dense(block.mask, device)
         # A NaN-safe product multiplies by a copy, and a product's last bits can depend on where
         # its factors lie in memory. So the plain product gets a copy too.
-        copy = visible is not None or problem.bias is not None
+        copy = visible is not None or problem.bias is not None or bool(problem.score_record)
         q = block.of_rows(problem.q).to(dtype) * problem.scale
         k = block.of_keys(problem.k).to(dtype, copy=copy)
         v = block.of_keys(problem.v).to(dtype, copy=copy)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from keyspan.backends import devices, dropout
-from keyspan.backends.contract import Problem
+from keyspan.backends.contract import Problem, score_mod_of
 from keyspan.backends.products import visible_dots, weighted_sum
 from keyspan.backends.upload import dense
+from keyspan.score import evaluation
 
 
 def attention(problem: Problem, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
@@ -17,7 +18,7 @@ def attention(problem: Problem, dtype: torch.dtype = torch.float64) -> tuple[Ten
     logits, visible = scores(problem, dtype)
     weights, lse = softmax(logits, visible, problem.sinks)
     if problem.seed is not None:
-        sequence, head, row, key = _positions(logits)
+        sequence, head, row, key = evaluation.all_positions(logits)
         heads = logits.shape[1]
         kept = dropout.kept(problem.seed, sequence * heads + head, row, key, problem.dropout)
         weights = weights * kept * dropout.rescale(problem.dropout)
@@ -32,25 +33,22 @@ def scores(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     visible = dense(problem.mask, q.device)
     if problem.bias is not None:
         visible = visible & (problem.bias != -math.inf)
-    return _modify_scores(problem, visible_dots(q, k, visible)), visible
+    if (score_mod := score_mod_of(problem)) is None:
+        return _cap_and_bias(problem, visible_dots(q, k, visible)), visible
+    # The function's -inf hides cells from the product too, so a first pass finds those.
+    given = _cap_and_bias(problem, q.detach() @ k.detach().mT).detach()
+    visible = evaluation.visible_after(score_mod, given, visible)
+    given = _cap_and_bias(problem, visible_dots(q, k, visible))
+    return evaluation.modify_for_autograd(score_mod, given, visible), visible
 
 
-def _modify_scores(problem: Problem, scores: Tensor) -> Tensor:
-    """Apply every feature that changes the scaled `q @ kᵀ`. Autograd supplies the derivative.
-
-    A feature that depends on where a score lies gets that from `_positions`.
-    """
+def _cap_and_bias(problem: Problem, scores: Tensor) -> Tensor:
+    """Apply what comes before the score function. Autograd supplies the derivative."""
     if problem.softcap:
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
     if problem.bias is not None:
         scores = scores + problem.bias
     return scores
-
-
-def _positions(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The sequence, head, row and key of each score, as int64 tensors that broadcast."""
-    sequence, head, row, key = [torch.arange(size, device=scores.device) for size in scores.shape]
-    return sequence[:, None, None, None], head[:, None, None], row[:, None], key
 
 
 def softmax(scores: Tensor, visible: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -11,12 +11,15 @@ from keyspan.backends import devices, reference
 from keyspan.backends.contract import Problem, Result, sum_dtype
 from keyspan.functional import checks, dense, sharded
 from keyspan.functional.attention_op import attention_forward
-from keyspan.functional.choice import choose_backend
+from keyspan.functional.choice import backend_for_score_mod, choose_backend
 from keyspan.functional.on_sdpa import attention_on_sdpa
 from keyspan.functional.softmax import masked_softmax
 from keyspan.mask.core import Mask, operand_of
 from keyspan.mask.limits import check_cells
 from keyspan.mask.spans import Shape
+from keyspan.score.evaluation import widest_float
+from keyspan.score.tracing import ScoreFunction, trace
+from keyspan.torch_internals import is_traced
 
 _USE_BIAS = "For numbers to add to the scores, use bias=."
 
@@ -25,15 +28,15 @@ _USE_BIAS = "For numbers to add to the scores, use bias=."
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | Tensor | None = ..., *,
     scale: float | None = ..., bias: Tensor | None = ..., softcap: float | None = ...,
-    sinks: Tensor | None = ..., dropout: float = ..., return_lse: Literal[False] = ...,
-    backend: str | None = ...,
+    score_mod: ScoreFunction | None = ..., sinks: Tensor | None = ..., dropout: float = ...,
+    return_lse: Literal[False] = ..., backend: str | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | Tensor | None = ..., *,
     scale: float | None = ..., bias: Tensor | None = ..., softcap: float | None = ...,
-    sinks: Tensor | None = ..., dropout: float = ..., return_lse: Literal[True],
-    backend: str | None = ...,
+    score_mod: ScoreFunction | None = ..., sinks: Tensor | None = ..., dropout: float = ...,
+    return_lse: Literal[True], backend: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
     q: Tensor,
@@ -44,6 +47,7 @@ def attention(
     scale: float | None = None,
     bias: Tensor | None = None,
     softcap: float | None = None,
+    score_mod: ScoreFunction | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
@@ -59,6 +63,8 @@ def attention(
         scale: The factor on `q·k`, by default `dim ** -0.5`.
         bias: 4-D, broadcast and added to the scores after `softcap`. `-inf` hides a key.
         softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
+        score_mod: `(score, batch, head, q_idx, kv_idx) -> score`, as in FlexAttention. It applies
+            after `softcap` and `bias`, and `-inf` from it hides a key.
         sinks: `(heads,)` logits that join the softmax and carry no value.
         dropout: The share of weights to drop. It applies whenever it is above 0.
         return_lse: Also return the log of the softmax's denominator, `(batch, heads, q_len)`.
@@ -73,11 +79,15 @@ def attention(
     """
     q, k, v, shape = checks.read_qkv(q, k, v)
     mask = checks.read_mask(mask, shape, like=q, advice=_USE_BIAS)
-    backend = choose_backend(backend, q, v, _beyond_sdpa(softcap, sinks, return_lse))
+    backend = choose_backend(backend, q, v, _beyond_sdpa(softcap, score_mod, sinks, return_lse))
     problem = _read_problem(q, k, v, shape, mask, scale, bias, softcap, sinks, dropout)
-    if not sharded.is_sharded(q):
+    sharding = sharded.Sharding(q, k.shape[1]) if sharded.is_sharded(q) else None
+    if score_mod is not None:
+        dtype = widest_float(q.device) if backend == "reference" else sum_dtype(q.dtype)
+        problem = _with_score_mod(problem, score_mod, dtype, sharding)
+        backend = backend_for_score_mod(backend, problem.score_tensors)
+    if sharding is None:
         return _solve(problem, mask, backend, return_lse)
-    sharding = sharded.Sharding(q, k.shape[1])
     local = _solve(
         *sharding.local_problem(problem, mask), backend, return_lse, sharding.seed_offset()
     )
@@ -113,10 +123,12 @@ def _solve(
     return (out, _lse(result, problem.sinks)) if return_lse else out
 
 
-def _beyond_sdpa(softcap: Any, sinks: Any, return_lse: bool) -> str | None:
+def _beyond_sdpa(softcap: Any, score_mod: Any, sinks: Any, return_lse: bool) -> str | None:
     """Name an argument of the call that PyTorch's kernels lack, if there is one."""
     if softcap is not None:
         return "softcap"
+    if score_mod is not None:
+        return "score_mod"
     if sinks is not None:
         return "sinks"
     return "return_lse" if return_lse else None
@@ -149,6 +161,44 @@ def _read_problem(
     )
 
 
+def _with_score_mod(
+    problem: Problem,
+    function: ScoreFunction,
+    dtype: torch.dtype,
+    sharding: sharded.Sharding | None = None,
+) -> Problem:
+    """Return `problem` with `function`, traced for scores of `dtype`."""
+    bias = problem.bias
+    # Under torch.vmap a tensor does not say whether it needs a gradient.
+    if bias is not None and bias.shape[3] == 1 and (bias.requires_grad or is_traced()):
+        function = _carrying_gradient(function, bias)
+        bias = bias.detach()
+    if sharding is not None:
+        function = sharding.local_function(function)
+    traced = trace(function, dtype, problem.q.device)
+    return problem._replace(
+        bias=bias,
+        score_record=traced.record,
+        score_tensors=traced.tensors,
+        score_floats=traced.floats,
+        score_ints=traced.ints,
+    )
+
+
+def _carrying_gradient(function: ScoreFunction, bias: Tensor) -> ScoreFunction:
+    """Return `function` of the score plus a zero that takes the gradient of a bias with one key.
+
+    The kernels have no gradient for such a bias: without a function it follows from the softmax's.
+    """
+    zeros = torch.where(bias.isfinite(), bias - bias.detach(), 0)
+
+    def score_mod(score: Tensor, *cell: Tensor) -> Tensor:
+        index = [0 if size == 1 else at for size, at in zip(zeros.shape, cell, strict=True)]
+        return function(score + zeros[tuple(index)], *cell)
+
+    return score_mod
+
+
 def _lse(result: Result, sinks: Tensor | None) -> Tensor:
     """Return the log of each row's denominator. An empty row's has a gradient of 0, not NaN."""
     empty = result.row_sum == 0
@@ -168,6 +218,7 @@ def attention_weights(
     scale: float | None = None,
     bias: Tensor | None = None,
     softcap: float | None = None,
+    score_mod: ScoreFunction | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
     """The `(batch, heads, q_len, kv_len)` weights that `attention` gives the values.
@@ -181,6 +232,8 @@ def attention_weights(
     check_cells("attention_weights", shape)
     mask = checks.dense(checks.read_mask(mask, shape, like=q, advice=_USE_BIAS), q)
     problem = _read_problem(q, k, k, shape, mask, scale, bias, softcap, sinks)
+    if score_mod is not None:
+        problem = _with_score_mod(problem, score_mod, sum_dtype(q.dtype))
     with devices.without_autocast(q.device):
         scores, visible = reference.scores(problem, sum_dtype(q.dtype))
         if problem.sinks is None:

@@ -61,7 +61,7 @@ def _out_dtype(problem: Problem) -> torch.dtype:
     if q.itemsize > 2:
         return q.dtype
     strided = not (q.stride(3) == k.stride(3) == v.stride(3) == 1)
-    return torch.float32 if strided or unfused(q, v, problem.bias, problem.seed) else q.dtype
+    return torch.float32 if strided or unfused(problem) else q.dtype
 
 
 def _empty_result(problem: Problem, backend: str) -> Result:
@@ -93,6 +93,10 @@ def _empty_gradients(
         v=_empty_like(v, v.shape[3], v.dtype),
         bias=result.row_max.new_zeros(bias.shape) if wants_bias and bias is not None else None,
         delta=torch.zeros_like(result.row_max, memory_format=torch.contiguous_format),
+        score_tensors=[
+            torch.zeros_like(problem.score_tensors[number], memory_format=torch.contiguous_format)
+            for number in d_result.trained
+        ],
     )
 
 
@@ -107,7 +111,9 @@ def _backward(
         return gradients
     result = Result(result.out, result.row_max.contiguous(), result.row_sum.contiguous())
     d_row_sum = None if d_result.row_sum is None else d_result.row_sum.contiguous()
-    d_result = ResultGradient(d_result.out, d_row_sum, d_result.inv_sum.contiguous())
+    d_result = ResultGradient(
+        d_result.out, d_row_sum, d_result.inv_sum.contiguous(), d_result.trained
+    )
     backend_module(backend).backward(problem, result, d_result, gradients)
     return gradients
 
@@ -132,15 +138,19 @@ def _detached(result: Result) -> Result:
 
 def _kernel_gradient(
     problem: Problem, backend: str, result: Result, d_result: Result, wanted: Collection[str]
-) -> dict[str, Tensor]:
+) -> dict[str, Any]:
     bias = problem.bias if "bias" in wanted else None
     bias_per_key = bias is not None and bias.shape[3] != 1
     d_out = torch.zeros_like(result.out) if d_result.out is None else d_result.out
     if d_out.dtype != problem.q.dtype:
         d_out = d_out.to(problem.q.dtype)
-    given = ResultGradient(d_out, d_result.row_sum, _inv_sum(problem, result))
+    trained = [n for n in range(len(problem.score_tensors)) if f"score_tensors[{n}]" in wanted]
+    given = ResultGradient(d_out, d_result.row_sum, _inv_sum(problem, result), trained)
     gradients = attention_backward(problem, backend, result, given, bias_per_key)
-    by_name = {"q": gradients.q, "k": gradients.k, "v": gradients.v}
+    by_name: dict[str, Any] = {"q": gradients.q, "k": gradients.k, "v": gradients.v}
+    if trained:
+        by_number = dict(zip(trained, gradients.score_tensors, strict=True))
+        by_name["score_tensors"] = [by_number.get(n) for n in range(len(problem.score_tensors))]
     if "sinks" in wanted:
         by_name["sinks"] = -_d_shift(problem, result, gradients.delta).sum((0, 2))
     if bias is None:

@@ -34,8 +34,8 @@ class Operator(Generic[P, R]):
         dense: Computes the result in standard operators, for forward mode and for ONNX.
         flops: Takes the same arguments, and returns what `FlopCounterMode` should count.
         gradient: `gradient(*arguments, result, d_result, wanted)` returns gradients by the names of
-            their fields. `wanted` holds the names that need one. `d_result` has the form of
-            `result`, with `None` for zeros.
+            their fields. `wanted` holds the names that need one, with `field[i]` for an item of a
+            list. `d_result` has the form of `result`, with `None` for zeros.
         unsaved: The fields that `gradient` does not read, and is given `None` for.
         constant_results: The fields of the result that have no gradient.
     """
@@ -90,7 +90,7 @@ class Operator(Generic[P, R]):
             if x is None:
                 continue
             if not _is_in_memory(x):
-                return self._dispatch(fields)
+                return self._call_indirectly(fields, tensors)
             needs_gradient = needs_gradient or x.requires_grad
         if needs_gradient and torch.is_grad_enabled():
             return self._result(self._eager(arguments, *tensors))
@@ -108,6 +108,25 @@ class Operator(Generic[P, R]):
             constants, tensors = self._inputs.constants(fields), self._inputs.tensors(fields)
             return self._result(self._transformable(constants, *tensors))
         return self._dispatch(fields)
+
+    def _call_indirectly(self, fields: Sequence[Any], tensors: Sequence[Any]) -> R:
+        """Run a call with a tensor that no kernel can read.
+
+        PyTorch would loop over a batch of gradients itself, but not if an argument is a list.
+        """
+        batches = {
+            place: torch_internals.samples_of(x)
+            for place, x in enumerate(tensors)
+            if x is not None and torch_internals.is_autograd_batch(x)
+        }
+        if not batches:
+            return self._dispatch(fields)
+        samples = []
+        for sample in zip(*batches.values(), strict=True):
+            own = dict(enumerate(tensors)) | dict(zip(batches, sample, strict=True))
+            samples.append(self._dispatch_tensors(self._inputs.constants(fields), *own.values()))
+        stacks = _stacked(samples)
+        return self._result([x if x is None else torch_internals.autograd_batch(x) for x in stacks])
 
     def _count_flops(self, *fields: Any, out_val: Any) -> int:
         return self._flops(*self._inputs.to_values(fields)) if self._flops else 0
@@ -181,7 +200,7 @@ class Operator(Generic[P, R]):
                 for x, axis in zip(tensors, axes[1:], strict=True)
             ]
             samples.append(self._transformable(constants, *own))
-        results = [None if xs[0] is None else torch.stack(xs) for xs in zip(*samples, strict=True)]
+        results = _stacked(samples)
         return tuple(results), tuple(None if x is None else 0 for x in results)
 
     def _backward(self, ctx: Any, *d_results: Any) -> tuple[Any, ...]:
@@ -241,6 +260,11 @@ def _function(name: str, **methods: Any) -> Callable[..., tuple[Any, ...]]:
     members = {key: staticmethod(method) for key, method in methods.items()}
     function: Any = type(name, (torch.autograd.Function,), members)
     return function.apply
+
+
+def _stacked(samples: Sequence[Sequence[Any]]) -> list[Tensor | None]:
+    """Stack each of the results that all samples have."""
+    return [None if xs[0] is None else torch.stack(xs) for xs in zip(*samples, strict=True)]
 
 
 def _is_in_memory(x: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from keyspan.backends.contract import Problem
 from keyspan.mask.core import Mask, operand_of
+from keyspan.score.tracing import ScoreFunction
 
 BATCH, HEADS = 0, 1
 
@@ -73,8 +74,16 @@ class Sharding:
             mask=operand_of(mask),
             bias=None if problem.bias is None else self._local(problem.bias),
             sinks=None if problem.sinks is None else self._local(problem.sinks[None]).sum(0),
+            score_tensors=[self._replicated(x) for x in problem.score_tensors],
         )
         return local, mask
+
+    def local_function(self, score_mod: ScoreFunction) -> ScoreFunction:
+        """Return `score_mod` for a part whose sequences and heads are counted from 0."""
+        first_sequence, first_head = (part.start for part in self.ranges)
+        return lambda score, batch, head, q_idx, kv_idx: score_mod(
+            score, batch + first_sequence, head + first_head, q_idx, kv_idx
+        )
 
     def seed_offset(self) -> int:
         """Return a number that differs among shards, so that they drop different weights."""
@@ -96,6 +105,14 @@ class Sharding:
         )
         summed = [library.Partial() if s else p for p, s in zip(placements, shared, strict=True)]
         return x.redistribute(self._mesh, placements).to_local(grad_placements=summed)
+
+    def _replicated(self, x: Any) -> Tensor:
+        """Return all of `x`, whose gradient is the sum over the ranks that have different parts."""
+        library, everywhere = self._library, self._placements([None] * len(self.axes))
+        if not is_sharded(x):
+            x = library.DTensor.from_local(x, self._mesh, everywhere)
+        summed = [library.Replicate() if axis is None else library.Partial() for axis in self.axes]
+        return x.redistribute(self._mesh, everywhere).to_local(grad_placements=summed)
 
     def _placements(self, axes: Sequence[int | None]) -> list[Any]:
         library = self._library

@@ -101,10 +101,11 @@ class Signature:
         return (*tensors, *fields[self._list_slots[0]]) if self._list_slots else tensors
 
     def names_of(self, tensors: Sequence[Any]) -> list[str]:
-        """Return the name of the field that each of `tensors` belongs to."""
+        """Return the name of each of `tensors`: its field's, or `field[i]` for a list's item."""
         if self.list_name is None:
             return self.tensor_names
-        return self.tensor_names + [self.list_name] * (len(tensors) - len(self.tensor_names))
+        items = range(len(tensors) - len(self.tensor_names))
+        return self.tensor_names + [f"{self.list_name}[{item}]" for item in items]
 
     def join(self, constants: Sequence[Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
         """Return the fields, given their `constants` and their `tensors`."""

@@ -126,6 +126,8 @@ def test_a_trial_launches_the_compiled_kernels_of_its_call(monkeypatch, seed):
         heads, kv_heads = random.Random(seed).choice([(16, 16), (32, 8), (32, 2), (48, 1), (9, 3)])
         tensors = qkv(2, heads, 3, 5, 8, torch.float16, kv_heads)
     with warnings.catch_warnings(action="error"):
-        results(ks.attention, tensors, **options | {"mask": None, "return_lse": True})
+        results(
+            ks.attention, tensors, **options | {"mask": None, "return_lse": True, "score_mod": None}
+        )
     assert launches["call"]
     assert launches["call"] <= launches["trial"]

@@ -140,6 +140,14 @@ class Dropout(NamedTuple):
     dropout_rescale: float
 
 
+class ScorePasses(NamedTuple):
+    """The addresses of a score function's C functions, or 0 for none, and of what they read."""
+
+    score_forward: int
+    score_backward: int
+    score_values: int
+
+
 class DecodeTasks(NamedTuple):
     folded_heads: int  # the query heads that a task computes together
     splits: int  # the tasks that share those heads' keys
@@ -158,7 +166,7 @@ class SequenceOrder(NamedTuple):
 
 ATTENTION = Record(
     *(Problem, Result, Sizes, PlanAddresses, Team, Memory, Dropout),
-    *(DecodeTasks, BackwardTasks, SequenceOrder, ResultGradient, Gradients),
+    *(DecodeTasks, BackwardTasks, SequenceOrder, ResultGradient, Gradients, ScorePasses),
 )
 Arguments = Annotated[Any, ATTENTION.type]
 

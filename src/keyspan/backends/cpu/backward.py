@@ -26,7 +26,7 @@ Scratch:
     row_max, inv_sum, delta, d_row_sum, scale    lines, with a lane for each query
     scores                                       a block: the scores, and then probs
     d_scores                                     a block: d_probs, and then d_scores
-    bias, keep, score_derivative                 blocks, where the call has those features
+    bias, keep, score_derivative, score_inputs   blocks, where the call has those features
     q_rows, d_out_rows                           the tile's `scale * Q` and `d_out`
     q_lines, d_out_lines                         the same, transposed
     k_rows, v_rows                               a block's keys and values, if they need converting
@@ -126,17 +126,23 @@ class Part(NamedTuple):
 @inner
 def _compute_scores_and_d_probs(
     args: Arguments, scratch: Scratch, tile: Tile, block: Block, keys: Matrix
-) -> None:
-    """Write a block's scores to `scratch.scores`, and its `d_probs` to `scratch.d_scores`."""
+) -> Block:
+    """Write a block's scores to `scratch.scores`, and its `d_probs` to `scratch.d_scores`.
+
+    Return the block, less what the score function hides. It has no keys if that is all.
+    """
+    block = compute_scores(args, scratch, tile, block, keys)
+    if not block.keys:
+        return block
     if args.bfloat16_dots:
         values = rows_of(args.v, tile.batch, tile.kv_head, block.key)
     else:
         values = float32_values(args, scratch, tile, block)
-    compute_scores(args, scratch, tile, block, keys)
     block_dots(args, scratch, block, scratch.d_scores, values, scratch.d_out_lines, args.v_dim)
     if args.seed.address:
         draw_dropout(args, scratch, tile, block)
         multiply(scratch.d_scores, scratch.keep, block_region(block))
+    return block
 
 
 @shared
@@ -186,13 +192,17 @@ def _backpropagate_block(
     """Add a block to those gradients that the part owns."""
     region = block_region(block)
     keys = keys_for_dots(args, scratch, tile, block)
-    _compute_scores_and_d_probs(args, scratch, tile, block, keys)
+    block = _compute_scores_and_d_probs(args, scratch, tile, block, keys)
+    if not block.keys:
+        return
     backpropagate_softmax(scratch, region)
     if args.seed.address:
         multiply(scratch.scores, scratch.keep, region)
     own_key = max(block.key, part.key)
     own_keys = min(block.key + block.keys, part.key_end) - own_key
-    backpropagate_scores(args, scratch, tile, block, own_key, own_keys)
+    # A tile's second visit is by a part that owns no keys.
+    owns_block = _owns_queries(part, tile) and part.key_end > 0
+    backpropagate_scores(args, scratch, tile, block, own_key, own_keys, owns_block)
     nan_safe = nan_safe and block.bitmasks != 0
     hide_in_block(scratch.scores, block, SKIP if nan_safe else ZERO)
     hide_in_block(scratch.d_scores, block, SKIP if nan_safe else ZERO)
@@ -245,7 +255,9 @@ def _delta_from_output(args: Arguments, scratch: Scratch, tile: Tile) -> None:
 @inner
 def _add_block_to_delta(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> None:
     keys = keys_for_dots(args, scratch, tile, block)
-    _compute_scores_and_d_probs(args, scratch, tile, block, keys)
+    block = _compute_scores_and_d_probs(args, scratch, tile, block, keys)
+    if not block.keys:
+        return
     hide_in_block(scratch.scores, block, NEGATIVE_INFINITY)
     hide_in_block(scratch.d_scores, block, ZERO)
     for lane in range(block.lane, block.lane + block.rows, LANES):

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from keyspan.backends import dropout
-from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, unfused
+from keyspan.backends.contract import (
+    Gradients,
+    Problem,
+    Result,
+    ResultGradient,
+    score_mod_of,
+    unfused,
+)
 from keyspan.backends.cpu import threads
 from keyspan.backends.cpu.arguments import (
     ATTENTION,
@@ -27,6 +34,7 @@ from keyspan.backends.cpu.codegen import compile_kernel
 from keyspan.backends.cpu.decode import COUNTER_BYTES, decode_kernel, states_bytes
 from keyspan.backends.cpu.forward import forward_kernel
 from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, LANES, request_huge_pages
+from keyspan.backends.cpu.score_mod.calls import Prepared, Sums, TaskLimits
 from keyspan.backends.cpu.scratch import ScratchLayout, scratch_layout, whole_cache_lines
 from keyspan.backends.cpu.simd import FLOAT_BYTES
 from keyspan.backends.plan import Plan, plan_of
@@ -44,12 +52,14 @@ _SHORT_DOT_DEPTH = 32  # for under `GRAIN` queries or keys, where PyTorch's prod
 
 _PARTS_PER_THREAD = 2
 _LEAST_PART_KEYS = 2 * TILE
+_NO_LIMITS = TaskLimits()
 
 
 class Launch(NamedTuple):
     """All about a kernel's run that follows from a call's shapes, and is kept for the next call."""
 
     kernel: Any
+    decodes: bool  # so that keys lie along the lanes
     threads: int
     scratch_bytes: int  # for all threads
     states_shape: tuple[int, int] | None  # of `Memory.split_states`
@@ -75,16 +85,22 @@ def backward(
     q, v = problem.q, problem.v
     plan = plan_of(problem.mask, GRAIN)
     bias_shape = None if gradients.bias is None else gradients.bias.shape
-    is_unfused = unfused(q, v, problem.bias, problem.seed)
+    score_mod = score_mod_of(problem)
+    sums = None if score_mod is None else Sums(score_mod, d_result.trained, q)
+    limits = _NO_LIMITS if sums is None else sums.limits
     launch = _backward_launch(
-        q.shape, v.shape, q.dtype, torch.get_num_threads(), bias_shape, is_unfused
+        q.shape, v.shape, q.dtype, torch.get_num_threads(), bias_shape, limits, unfused(problem)
     )
     order = SequenceOrder(plan.heaviest_first.ctypes.data if plan.shape[0] > 1 else 0)
     request_huge_pages(gradients.q, gradients.k, gradients.v)
-    _run(launch, problem, plan, (result, d_result, gradients, order))
+    _run(launch, problem, plan, (result, d_result, gradients, order), sums)
+    if sums is not None:
+        sums.write(gradients.score_tensors)
 
 
-def _run(launch: Launch, problem: Problem, plan: Plan, groups: tuple[Any, ...]) -> None:
+def _run(
+    launch: Launch, problem: Problem, plan: Plan, groups: tuple[Any, ...], sums: Sums | None = None
+) -> None:
     """Run a kernel. `groups` are the other NamedTuples that it reads from its arguments."""
     scratch = torch.empty(launch.scratch_bytes, dtype=torch.uint8, device="cpu")
     states = None
@@ -95,8 +111,14 @@ def _run(launch: Launch, problem: Problem, plan: Plan, groups: tuple[Any, ...]) 
     if problem.seed is not None:
         threshold, rescale = dropout.threshold(problem.dropout), dropout.rescale(problem.dropout)
         groups += (Dropout(dropout_threshold=threshold, dropout_rescale=rescale),)
+    prepared = None
+    if (score_mod := score_mod_of(problem)) is not None:
+        prepared = Prepared(score_mod, "kv_idx" if launch.decodes else "q_idx", sums)
+        groups += (prepared.passes,)
     arguments = ATTENTION.pack(groups, launch.arguments)
-    threads.run(launch.kernel, arguments, launch.threads, (groups, plan, launch))
+    threads.run(launch.kernel, arguments, launch.threads, (groups, plan, launch, prepared))
+    if prepared is not None:
+        prepared.raise_any_fault()
 
 
 @functools.lru_cache
@@ -134,18 +156,23 @@ def _backward_launch(
     dtype: torch.dtype,
     thread_count: int,
     d_bias_shape: torch.Size | None,
+    limits: TaskLimits,
     is_unfused: bool,
 ) -> Launch:
     sizes = _sizes(q_shape, v_shape, dtype)
     team_size = _team_size(sizes, thread_count)
     # Only one task may add to a cell of the bias's gradient, so it takes all that share the cell.
-    task_sequences = sizes.batch if d_bias_shape and d_bias_shape[0] == 1 else 1
-    task_kv_heads = sizes.kv_heads if d_bias_shape and d_bias_shape[1] == 1 else 1
+    spans_batch = limits.spans_batch or (d_bias_shape and d_bias_shape[0] == 1)
+    spans_heads = limits.spans_heads or (d_bias_shape and d_bias_shape[1] == 1)
+    task_sequences = sizes.batch if spans_batch else 1
+    task_kv_heads = sizes.kv_heads if spans_heads else 1
     whole_tasks = (sizes.batch // task_sequences) * (sizes.kv_heads // task_kv_heads)
     parts = 1
     if whole_tasks < team_size:
         wanted = math.ceil(_PARTS_PER_THREAD * team_size / whole_tasks)
         parts = min(wanted, math.ceil(sizes.kv_len / _LEAST_PART_KEYS))
+    if limits.groups:
+        parts = min(limits.groups, 2 ** (parts.bit_length() - 1))
     tasks = BackwardTasks(
         task_sequences=task_sequences, task_kv_heads=task_kv_heads, parts=parts, unfused=is_unfused
     )
@@ -199,6 +226,7 @@ def _launch(
     )
     return Launch(
         kernel=compile_kernel(kernel),
+        decodes=kernel is decode_kernel,
         threads=team_size,
         scratch_bytes=team_size * team.scratch_bytes,
         states_shape=states_shape,

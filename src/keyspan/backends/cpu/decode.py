@@ -58,11 +58,11 @@ from keyspan.backends.cpu.scores import (
     NEGATIVE_INFINITY,
     Positions,
     Region,
-    bitmasks_with_bias,
     hide,
     inverse_sum,
     load_bias,
     modify_scores,
+    narrow_bitmasks,
     region_of,
 )
 from keyspan.backends.cpu.scratch import Scratch, rows_in, take_scratch
@@ -97,7 +97,7 @@ from keyspan.backends.cpu.tiles import dots, float32_values
 from keyspan.backends.jit import inner
 from keyspan.backends.plan.layout import TILE_WORK, bit_range
 
-# The number of splits follows from a sequence's keys alone, so that bits do not depend on the batch.
+# The number of splits follows from a sequence's own keys, so bits do not depend on the batch.
 SPLIT_KEYS = 2048
 _STREAM_START_KEYS = 4
 
@@ -247,11 +247,16 @@ def _attend_block(
     all_visible = block.bitmasks == 0
     if args.bias.address:
         load_bias(args, scratch, positions)
-        any_visible, all_visible = bitmasks_with_bias(scratch, region, scratch.bitmasks, INT_BYTES)
+        any_visible, all_visible = narrow_bitmasks(
+            scratch, scratch.bias, region, scratch.bitmasks, INT_BYTES
+        )
         if not any_visible:
             return
     _compute_dots(args, scratch, tile, block, region.lines)
-    modify_scores(args, scratch, positions)
+    if modify_scores(args, scratch, positions, scratch.bitmasks, INT_BYTES):
+        _, all_visible = narrow_bitmasks(
+            scratch, scratch.scores, region, scratch.bitmasks, INT_BYTES
+        )
     if not all_visible or block.keys < region.end_lane:
         hide(scratch.scores, region, scratch.bitmasks, INT_BYTES, NEGATIVE_INFINITY)
     _update_softmax(scratch, region, state)

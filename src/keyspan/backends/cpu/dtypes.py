@@ -51,7 +51,7 @@ def _ints(value: int) -> Value:
     return constant(value, INTS)
 
 
-def _emit_widened(builder: Builder, dtype: int, raw: Value) -> Value:
+def emit_widened(builder: Builder, dtype: int, raw: Value) -> Value:
     """A vector of `dtype`, as float32."""
     if dtype == FLOAT32:
         return raw
@@ -78,7 +78,7 @@ def _emit_rounded(builder: Builder, bits: Value, dropped: int) -> Value:
     return builder.lshr(builder.add(builder.add(bits, is_odd), under_half), _ints(dropped))
 
 
-def _emit_narrowed(builder: Builder, dtype: int, x: Value) -> Value:
+def emit_narrowed(builder: Builder, dtype: int, x: Value) -> Value:
     """A vector of float32, rounded to `dtype`."""
     if dtype == FLOAT32:
         return x
@@ -135,7 +135,7 @@ def load_as(builder: Builder, dtype: Value, at: Value) -> Value:
     """Load a whole vector of adjacent numbers."""
 
     def emit(case: int, raw_type: Any) -> Value:
-        return _emit_widened(builder, case, emit_load(builder, at, raw_type))
+        return emit_widened(builder, case, emit_load(builder, at, raw_type))
 
     return _emit_switch(builder, dtype, emit)
 
@@ -174,7 +174,7 @@ def load_first(builder: Builder, dtype: Value, at: Value, stride: Value, count: 
                     builder.store(repeated(), raw)
                 with if_apart:
                     builder.store(gathered(), raw)
-        return _emit_widened(builder, case, builder.load(raw))
+        return emit_widened(builder, case, builder.load(raw))
 
     return _emit_switch(builder, dtype, emit)
 
@@ -184,7 +184,7 @@ def store_as(builder: Builder, dtype: Value, at: Value, x: Value) -> None:
     """Store a whole vector as adjacent numbers."""
 
     def emit(case: int, _: Any) -> None:
-        emit_store(builder, at, _emit_narrowed(builder, case, x))
+        emit_store(builder, at, emit_narrowed(builder, case, x))
 
     _emit_switch(builder, dtype, emit)
 
@@ -195,7 +195,7 @@ def store_first(builder: Builder, dtype: Value, at: Value, x: Value, count: Valu
 
     def emit(case: int, raw_type: Any) -> None:
         name = f"llvm.masked.store.{_llvm_name(raw_type)}.p0"
-        raw = _emit_narrowed(builder, case, x)
+        raw = emit_narrowed(builder, case, x)
         pointer = builder.inttoptr(at, raw_type.as_pointer())
         call(builder, name, ir.VoidType(), raw, pointer, I32(1), _emit_first_lanes(builder, count))
 

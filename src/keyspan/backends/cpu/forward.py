@@ -112,7 +112,9 @@ def _attend_block(
     args: Arguments, scratch: Scratch, tile: Tile, block: Block, nan_safe: bool
 ) -> None:
     region = block_region(block)
-    compute_scores(args, scratch, tile, block, keys_for_dots(args, scratch, tile, block))
+    block = compute_scores(args, scratch, tile, block, keys_for_dots(args, scratch, tile, block))
+    if not block.keys:
+        return
     hide_in_block(scratch.scores, block, NEGATIVE_INFINITY)
     update_softmax(scratch, region)
     if args.seed.address:

@@ -9,10 +9,13 @@ serves all calls, and a call pays only for the features that it uses.
 import math
 from typing import NamedTuple
 
+from llvmlite import ir
+from numba.core import cgutils
+
 from keyspan.backends import dropout
 from keyspan.backends.cpu.arguments import Arguments, rows_of
 from keyspan.backends.cpu.blocks import Block, Tile
-from keyspan.backends.cpu.codegen import Builder, Value, primitive, shared
+from keyspan.backends.cpu.codegen import I64, Builder, Value, numba_type, primitive, shared
 from keyspan.backends.cpu.dtypes import FLOAT32, load_first, store_first
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.matrix import (
@@ -196,29 +199,113 @@ def _softcap(scores: int, derivative: int, region: Region, softcap: float) -> No
             store(cell(derivative, line, lane), (one - t) * (one + t))
 
 
+class Cells(NamedTuple):
+    """The arguments of a score function's pass. `score_mod/passes.py` generates those."""
+
+    values: int  # the address of the function's numbers, and of where its tensors are
+    scores: int  # the address of the first cell's score, or in the backward pass of its gradient
+    inputs: int  # likewise, where the forward pass keeps the scores that it was given
+    batch: int
+    head: int
+    first_line: int  # the query or key of the first cell, along each axis
+    first_lane: int
+    lines: int
+    lanes: int
+    bitmasks: int  # the address of the first line's bitmask, or 0 if all cells are visible
+    bitmask_stride: int
+    first_bit: int  # the bit of the first lane in a bitmask
+    owns: int  # whether the backward pass adds to the gradients of the function's tensors
+
+
+@primitive(i64(i64, numba_type(Cells)))
+def _call_pass(builder: Builder, address: Value, cells: Value) -> Value:
+    function_type = ir.FunctionType(I64, [I64] * len(Cells._fields))
+    function = builder.inttoptr(address, function_type.as_pointer())
+    return builder.call(function, cgutils.unpack_tuple(builder, cells))
+
+
+@shared
+def _run_score_pass(
+    args: Arguments,
+    scratch: Scratch,
+    address: int,
+    target: int,
+    positions: Positions,
+    bitmasks: int,
+    bitmask_stride: int,
+    owns: int,
+) -> bool:
+    """Run a score function's pass over the block `target`. Return whether it may hold `-inf`."""
+    first_line, lines = positions.key, positions.keys
+    first_lane, lanes = positions.query, positions.queries
+    if positions.keys_in_lanes:
+        first_line, lines, first_lane, lanes = first_lane, lanes, first_line, lines
+    lane = region_of(positions).lane
+    hides = 0
+    for head in range(positions.heads):
+        line = head * lines
+        cells = Cells(
+            values=args.score_values,
+            scores=cell(target, line, lane),
+            inputs=cell(scratch.score_inputs, line, lane),
+            batch=positions.batch,
+            head=positions.head + head,
+            first_line=first_line,
+            first_lane=first_lane,
+            lines=lines,
+            lanes=lanes,
+            bitmasks=bitmasks + line * bitmask_stride,
+            bitmask_stride=bitmask_stride,
+            first_bit=lane,
+            owns=owns,
+        )
+        hides |= _call_pass(address, cells)
+    return hides != 0
+
+
 @inner
-def modify_scores(args: Arguments, scratch: Scratch, positions: Positions) -> None:
+def modify_scores(
+    args: Arguments, scratch: Scratch, positions: Positions, bitmasks: int, bitmask_stride: int
+) -> bool:
     """Turn the scaled dot products in `scratch.scores` into scores, hidden ones included.
 
-    `load_bias` has been called for the same positions. The softcap's derivative is left in
-    `scratch.score_derivative`.
+    `load_bias` has been called for the same positions, and `bitmasks` (0 for none) say what the
+    mask and the bias leave visible. The softcap's derivative is left in `scratch.score_derivative`.
+    Return whether the score function may hide more cells, by `-inf`.
     """
     region = region_of(positions)
     if args.softcap:
         _softcap(scratch.scores, scratch.score_derivative, region, args.softcap)
     if args.bias.address:
         add(scratch.scores, scratch.bias, region)
+    if not args.score_forward:
+        return False
+    return _run_score_pass(
+        args, scratch, args.score_forward, scratch.scores, positions, bitmasks, bitmask_stride, 0
+    )
 
 
 @inner
 def backpropagate_scores(
-    args: Arguments, scratch: Scratch, tile: Tile, block: Block, key: int, keys: int
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, key: int, keys: int, owns: bool
 ) -> None:
     """Turn `scratch.d_scores` into the gradient of the scaled dot products.
 
-    It also adds to the gradients of what `modify_scores` read, for `keys` keys from `key` on: the
-    block's other keys belong to other tasks. Hidden cells may hold anything, before and after.
+    It also adds to the gradients of what `modify_scores` read, as far as they are this task's: to
+    the bias's for `keys` keys from `key` on, and to the score function's if it `owns` the block.
+    Hidden cells may hold anything, before and after.
     """
+    if args.score_backward:
+        _run_score_pass(
+            args,
+            scratch,
+            args.score_backward,
+            scratch.d_scores,
+            positions_of(tile, block),
+            block.bitmasks,
+            block.bitmask_stride,
+            owns,
+        )
     if args.d_bias.address and keys > 0:
         hide_in_block(scratch.d_scores, block, ZERO)
         _add_to_d_bias(args, scratch, tile, block, key, keys)
@@ -246,10 +333,10 @@ def load_bias(args: Arguments, scratch: Scratch, positions: Positions) -> None:
 
 
 @inner
-def bitmasks_with_bias(
-    scratch: Scratch, region: Region, bitmasks: int, bitmask_stride: int
+def narrow_bitmasks(
+    scratch: Scratch, source: int, region: Region, bitmasks: int, bitmask_stride: int
 ) -> tuple[bool, bool]:
-    """Write `scratch.bitmasks`: `bitmasks` (0 for none), less the cells whose bias is `-inf`.
+    """Write `scratch.bitmasks`: `bitmasks` (0 for none), less the cells where `source` is `-inf`.
 
     Return whether any cell of the region is visible, and whether all are.
     """
@@ -260,7 +347,7 @@ def bitmasks_with_bias(
     for line in range(region.lines):
         visible = 0
         for lane in range(region.lane, region.end_lane, LANES):
-            visible |= differs(load(cell(scratch.bias, line, lane)), hidden) << lane
+            visible |= differs(load(cell(source, line, lane)), hidden) << lane
         if bitmasks:
             visible &= read_int(bitmasks + line * bitmask_stride)
         write_int(int_at(scratch.bitmasks, line), visible)
@@ -278,8 +365,14 @@ def with_bias(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> Bl
     if not args.bias.address:
         return block
     load_bias(args, scratch, positions_of(tile, block))
-    any_visible, all_visible = bitmasks_with_bias(
-        scratch, block_region(block), block.bitmasks, block.bitmask_stride
+    return narrowed(scratch, scratch.bias, block)
+
+
+@inner
+def narrowed(scratch: Scratch, source: int, block: Block) -> Block:
+    """A block that also hides the cells where `source` is `-inf`. It has no keys if that is all."""
+    any_visible, all_visible = narrow_bitmasks(
+        scratch, source, block_region(block), block.bitmasks, block.bitmask_stride
     )
     return Block(
         key=block.key,

@@ -31,7 +31,7 @@ _GAP = 5 * CACHE_LINE  # after large areas, so that they do not all fall in the 
 def _area_bytes(columns: int, row_stride: int) -> dict[str, int]:
     """The size of each area, in order."""
     lines = "row_max", "row_sum", "rescale", "inv_sum", "delta", "d_row_sum", "scale"
-    blocks = "scores", "d_scores", "bias", "score_derivative", "keep"
+    blocks = "scores", "d_scores", "bias", "score_derivative", "score_inputs", "keep"
     transposed_tiles = "q_lines", "d_out_lines"
     rows = "q_rows", "d_out_rows", "accumulator", "k_rows", "v_rows", "staging"
     return {

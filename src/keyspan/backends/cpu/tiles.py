@@ -21,6 +21,7 @@ from keyspan.backends.cpu.scores import (
     block_lanes,
     block_region,
     modify_scores,
+    narrowed,
     positions_of,
     scale,
 )
@@ -116,12 +117,18 @@ def block_dots(
 @inner
 def compute_scores(
     args: Arguments, scratch: Scratch, tile: Tile, block: Block, keys: Matrix
-) -> None:
-    """Write a block's scores, hidden ones included, to `scratch.scores`."""
+) -> Block:
+    """Write a block's scores, hidden ones included, to `scratch.scores`.
+
+    Return the block, less what the score function hides. It has no keys if that is all.
+    """
     block_dots(args, scratch, block, scratch.scores, keys, scratch.q_lines, args.dim)
     if args.bfloat16_dots:
         scale(scratch.scores, args.scale, block_region(block))
-    modify_scores(args, scratch, positions_of(tile, block))
+    positions = positions_of(tile, block)
+    if modify_scores(args, scratch, positions, block.bitmasks, block.bitmask_stride):
+        return narrowed(scratch, scratch.scores, block)
+    return block
 
 
 @inner

@@ -59,7 +59,7 @@ def config_for(kernel: str, problem: Problem) -> KernelConfig:
         stages=stages,
         dim=dim,
         v_dim=v_dim,
-        unfused=unfused(problem.q, problem.v, problem.bias, problem.seed),
+        unfused=unfused(problem),
         nan_safe=False,
     )
 
