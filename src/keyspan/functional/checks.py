@@ -158,7 +158,7 @@ def dense(mask: Any, like: Tensor) -> Tensor:
         return like.new_ones((1, 1, 1, 1), dtype=torch.bool)
     if not isinstance(mask, Mask):
         return as_tensor("mask", mask).to(like.device)
-    if devices.platform(like.device) == "cpu":
+    if devices.platform(like.device) == "cpu" or torch_internals.is_exporting_onnx():
         return mask.to(like.device).to_dense()
     check_cells("The dense mask", mask.shape)
     return _dense_on_device(operand_of(mask), mask.shape, like.device)

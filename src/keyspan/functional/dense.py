@@ -22,7 +22,7 @@ from keyspan.backends.contract import Problem, Result, sum_dtype
 from keyspan.backends.devices import without_autocast
 from keyspan.functional.operator import takes_dense_way
 from keyspan.functional.signature import Signature
-from keyspan.mask.encoding import decode_operand, untraced
+from keyspan.mask.encoding import as_cells, decode_operand, untraced
 from keyspan.mask.limits import check_cells
 
 _PROBLEM = Signature({"problem": Problem})
@@ -40,8 +40,8 @@ def visible_cells(operand: Any, shape: Sequence[int], device: torch.device) -> T
     check_cells("The dense scores, which forward mode and second derivatives need,", shape)
     if operand is None:
         return torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
-    if operand.dtype == torch.bool:
-        return operand.to(device)
+    if operand.dtype == torch.bool or torch_internals.is_exporting_onnx():
+        return as_cells(operand).to(device)
     return _expanded_cells(operand, shape, device)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from keyspan import torch_internals
+from keyspan.mask import onnx_forms
 from keyspan.mask.encoding import untraced
 from keyspan.mask.limits import MAX_LENGTH, check_shape, check_storage
 from keyspan.mask.spans import Array, Shape
@@ -172,7 +173,10 @@ def flag_array(name: str, values: Tensor) -> Array:
     return integer_array(name, values, 0, 1).astype(bool)
 
 
-@untraced(lambda values, *_: torch.empty(values.shape, dtype=torch.int64, device="cpu"))
+@untraced(
+    lambda values, *_: torch.empty(values.shape, dtype=torch.int64, device="cpu"),
+    onnx=onnx_forms.whole_numbers,
+)
 def _whole_numbers(values: Tensor, name: str, low: int, high: int) -> Tensor:
     return torch.from_numpy(integer_array(name, values, low, high).copy())
 
@@ -249,7 +253,10 @@ def position_array(offsets: Tensor | None, shape: Sequence[int]) -> Array:
     return first.reshape(-1, 1, 1) + np.arange(q_len)
 
 
-@untraced(lambda _, shape: torch.empty(*shape[:3], 1, dtype=torch.int64, device="cpu"))
+@untraced(
+    lambda _, shape: torch.empty(*shape[:3], 1, dtype=torch.int64, device="cpu"),
+    onnx=onnx_forms.positions,
+)
 def _positions(offsets: Tensor | None, shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(position_array(offsets, shape)).view(*shape[:3], 1)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from keyspan import torch_internals
-from keyspan.mask import indexing, spans
+from keyspan.mask import indexing, onnx_forms, spans
 from keyspan.mask.arguments import (
     CPU,
     Ints,
@@ -49,7 +49,8 @@ class Mask:
     """
 
     __module__ = "keyspan.mask"  # the path that saved masks name
-    __slots__ = ("__weakref__", "_device", "_encoded", "_shape")
+    __slots__ = ("__weakref__", "_device", "_encoded", "_outline", "_shape")
+    _outline: Tensor  # see `_flatten`
     __array_ufunc__ = None  # so that `array & mask` reaches `__rand__`
 
     def __init__(self, encoded: Tensor, shape: Shape, device: torch.device = CPU) -> None:
@@ -332,32 +333,35 @@ def _broadcast(a: Mask, b: Mask, operation: str) -> tuple[Shape, torch.device]:
     return shape, b.device if a.device.type == "cpu" else a.device
 
 
-@untraced()
+@untraced(onnx=onnx_forms.between)
 def _between(starts: Tensor, ends: Tensor, kv_len: int) -> Tensor:
     return encode(spans.between(starts.numpy(), ends.numpy(), kv_len))
 
 
-@untraced()
+@untraced(onnx=onnx_forms.from_dense)
 def _from_dense(allowed: Tensor) -> Tensor:
     return encode(spans.from_dense(on_host(allowed).numpy()))
 
 
-@untraced()
+@untraced(onnx=onnx_forms.intersection)
 def _intersection(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
     return encode(spans.intersection(decode(a), decode(b), shape))
 
 
-@untraced()
+@untraced(onnx=onnx_forms.union)
 def _union(a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
     return encode(spans.union(decode(a), decode(b), shape))
 
 
-@untraced()
+@untraced(onnx=onnx_forms.complement)
 def _complement(encoded: Tensor) -> Tensor:
     return encode(spans.complement(decode(encoded)))
 
 
-@untraced(lambda encoded, shape: encoded.new_empty(shape, dtype=torch.bool, device="cpu"))
+@untraced(
+    lambda encoded, shape: encoded.new_empty(shape, dtype=torch.bool, device="cpu"),
+    onnx=onnx_forms.to_dense,
+)
 def _to_dense(encoded: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(spans.to_dense(decode(encoded)))
 
@@ -366,12 +370,12 @@ def _fake_counts(encoded: Tensor, shape: Sequence[int]) -> Tensor:
     return encoded.new_empty(shape, dtype=torch.int64, device="cpu")
 
 
-@untraced(_fake_counts)
+@untraced(_fake_counts, onnx=onnx_forms.row_counts)
 def _row_counts(encoded: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(spans.row_counts(decode(encoded)))
 
 
-@untraced(_fake_counts)
+@untraced(_fake_counts, onnx=onnx_forms.key_counts)
 def _key_counts(encoded: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(spans.key_counts(decode(encoded)))
 
@@ -389,20 +393,42 @@ def _collate(masks: Sequence[Mask], *, collate_fn_map: object = None) -> Mask:
     return Mask(encode(joined), joined.shape, masks[0].device)
 
 
-def _unflatten(leaves: Any, context: tuple[Shape, torch.device]) -> Mask:
-    (encoded,), (shape, device) = leaves, context
-    return Mask(encoded, shape, device if device_of(encoded) == CPU else encoded.device)
+def _flatten(mask: Mask) -> tuple[list[Tensor], str]:
+    """Take a mask apart for PyTorch's tools.
+
+    Its shape travels as that of an empty tensor, its outline, so `torch.export` can make it
+    dynamic. The mask keeps that tensor, because `torch.export` knows its inputs by identity.
+    """
+    if hasattr(mask, "_outline"):
+        return [mask._encoded, mask._outline], str(mask._device)
+    outline = torch.empty(*mask._shape, 0, dtype=torch.int32, device=CPU)
+    if not torch_internals.is_traced():
+        mask._outline = outline
+    return [mask._encoded, outline], str(mask._device)
+
+
+def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Tensor]], str]:
+    leaves, device = _flatten(mask)
+    keys = map(torch_internals.GetAttrKey, ("_encoded", "_outline"))
+    return list(zip(keys, leaves, strict=True)), device
+
+
+def _unflatten(leaves: Any, device: str) -> Mask:
+    """Undo `_flatten`. PyTorch's tools also put things other than tensors in the leaves."""
+    encoded, outline = leaves
+    shape: Any = tuple(outline.shape[-5:-1]) if isinstance(outline, Tensor) else None
+    moved = device_of(encoded) != CPU
+    mask = Mask(encoded, shape, encoded.device if moved else torch.device(device))
+    mask._outline = outline
+    return mask
 
 
 torch_internals.register_collate(Mask, _collate)
 torch.serialization.add_safe_globals([Mask])
 torch_internals.register_pytree_node(
     Mask,
-    lambda mask: ([mask._encoded], (mask._shape, mask._device)),
+    _flatten,
     _unflatten,
     serialized_type_name="keyspan.Mask",
-    flatten_with_keys_fn=lambda mask: (
-        [(torch_internals.GetAttrKey("_encoded"), mask._encoded)],
-        (mask._shape, mask._device),
-    ),
+    flatten_with_keys_fn=_flatten_with_keys,
 )

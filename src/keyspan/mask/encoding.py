@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from keyspan import torch_internals
 from keyspan.mask import spans
@@ -21,6 +22,7 @@ from keyspan.torch_internals import dynamic_size, is_traced
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 _SHORTEST = 5  # the encoding of a mask with no rows: its shape, and one 0
+_FILLER = -1  # follows the shorter encodings of a `vmap` batch. No encoding ends with it
 
 # A tensor's storage keeps its decoded spans under this attribute, so that they and their plans are
 # found again behind `detach` and the dispatcher. A weak dictionary's callback would swallow Ctrl-C.
@@ -45,7 +47,10 @@ def decode(encoded: Tensor) -> Spans:
     decoded, old_stamp = attributes.get(_DECODED, (None, None))
     stamp = _stamp(encoded)
     if decoded is None or old_stamp != stamp:
-        decoded = decode_copy(encoded)
+        contents = _contents(encoded)
+        if contents.ndim == 1:
+            contents = contents[: len(np.trim_zeros(contents != _FILLER, "b"))]
+        decoded = spans.parse(contents)
         attributes[_DECODED] = decoded, stamp
     return decoded
 
@@ -109,17 +114,22 @@ def _fake_spans(*_: Any) -> Tensor:
     return torch.empty(dynamic_size(_SHORTEST), dtype=torch.int32, device="cpu")
 
 
-def untraced(fake: Callable[..., Tensor] = _fake_spans) -> Callable[[F], F]:
+def untraced(
+    fake: Callable[..., Tensor] = _fake_spans, onnx: Callable[..., Tensor] | None = None
+) -> Callable[[F], F]:
     """Make a function that reads values one opaque operator to a tracer, and a plain call else.
 
-    `fake` returns an empty tensor like the result, which by default is encoded spans.
+    Args:
+        fake: Returns an empty tensor like the result, which by default is encoded spans.
+        onnx: The same function in standard operators. Without one, ONNX export is refused.
     """
 
     def decorate(function: F) -> F:
-        name = f"keyspan::{function.__name__.strip('_')}"
+        name = function.__name__.strip("_")
         tags = (torch.Tag.cudagraph_unsafe,)  # a CUDA graph would replay an old mask
-        operator = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
+        operator = torch.library.custom_op(f"keyspan::{name}", function, mutates_args=(), tags=tags)
         operator.register_fake(fake)
+        operator.register_vmap(functools.partial(_each_sample, operator, fake is _fake_spans))
 
         @functools.wraps(function)
         def call(*args: Any) -> Tensor:
@@ -129,8 +139,44 @@ def untraced(fake: Callable[..., Tensor] = _fake_spans) -> Callable[[F], F]:
                 _is_encoded(x) for x in args if isinstance(x, Tensor)
             ):
                 refuse_jit_trace()
-            return operator(*args)
+            if not torch_internals.is_exporting_onnx():
+                return operator(*args)
+            if onnx is None:
+                raise ValueError(
+                    f"keyspan::{name} has no form in ONNX. Build this mask outside the model, and "
+                    "pass mask.to_dense() in as a bool tensor."
+                )
+            return onnx(*args)
 
         return cast(F, call)
 
     return decorate
+
+
+def _each_sample(
+    operator: Callable[..., Tensor], is_spans: bool, info: Any, axes: Sequence[Any], *args: Any
+) -> tuple[Tensor, int]:
+    """The rule for `torch.vmap`. Encoded spans differ in length, so they are filled up."""
+    results = []
+    for sample in range(info.batch_size):
+        own = [
+            x.select(axis, sample) if isinstance(axis, int) else x
+            for x, axis in zip(args, axes, strict=True)
+        ]
+        results.append(operator(*own))
+    if is_spans:
+        longest = max(x.shape[0] for x in results)
+        results = [pad(x, (0, longest - x.shape[0]), value=_FILLER) for x in results]
+    return torch.stack(results), 0
+
+
+def as_cells(operand: Tensor) -> Tensor:
+    """Return a mask's tensor as bool cells, while exporting to ONNX. Spans become a constant."""
+    if operand.dtype == torch.bool:
+        return operand
+    if not torch_internals.has_values(operand):
+        raise ValueError(
+            "A Mask cannot be an input of an ONNX model. Pass mask.to_dense(), or build the mask "
+            "inside the model from a tensor such as the tokenizer's attention_mask."
+        )
+    return torch.from_numpy(spans.to_dense(decode(operand)))

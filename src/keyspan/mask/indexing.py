@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyspan.mask import spans
+from keyspan.mask import onnx_forms, spans
 from keyspan.mask.arguments import as_tensor, integer, integers
 from keyspan.mask.encoding import decode, encode, untraced
 from keyspan.mask.limits import MAX_LENGTH, check_shape
@@ -17,14 +17,14 @@ from keyspan.mask.spans import Shape
 _AXES = ("batch", "heads", "q_len", "kv_len")
 
 
-@untraced()
+@untraced(onnx=onnx_forms.take_slice)
 def _slice(encoded: Tensor, axis: int, start: int, stop: int, step: int) -> Tensor:
     if axis == 3:
         return encode(spans.take_keys(decode(encoded), range(start, stop, step)))
     return encode(spans.take(decode(encoded), axis, np.arange(start, stop, step)))
 
 
-@untraced()
+@untraced(onnx=onnx_forms.take)
 def _pick(encoded: Tensor, axis: int, index: Tensor) -> Tensor:
     source = decode(encoded)
     places = index.numpy() % max(source.shape[axis], 1)

@@ -24,7 +24,7 @@ from keyspan.mask.limits import check_shape, check_spans
 from keyspan.mask.spans import Array, Shared, Spans
 from keyspan.mask.spans.line import from_line, merged
 from keyspan.mask.spans.store import from_rows
-from keyspan.torch_internals import is_compiling
+from keyspan.torch_internals import is_compiling, is_under
 
 
 def pack(mask: Mask, ids: Ints | None = None) -> "Packing":
@@ -200,7 +200,7 @@ def real_slots(mask: Mask) -> Tensor | None:
     """Flags, as `(batch, q_len)`, on the queries that see or are seen. `None` is all of them."""
     mask = mask.to("cpu")
     sees = mask.row_counts().any(1)
-    if not is_compiling() and sees.all():
+    if not (is_compiling() or is_under("Vmap")) and sees.all():
         return None
     first_query = mask.shape[3] - mask.shape[2]
     return sees | mask.key_counts().any(1)[:, first_query:]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from keyspan.mask import builders, spans
+from keyspan.mask import builders, onnx_forms, spans
 from keyspan.mask.core import Mask, operand_of
 from keyspan.mask.encoding import decode, encode, untraced
 from keyspan.mask.packing import end_to_end, hides_future
@@ -21,7 +21,7 @@ def add_causal(mask: Mask | None, shape: Shape) -> Mask:
     return Mask(_decoder_mask(operand_of(mask), operand_of(causal), mask.shape), mask.shape)
 
 
-@untraced()
+@untraced(onnx=onnx_forms.intersection)
 def _decoder_mask(given: Tensor, causal: Tensor, shape: Sequence[int]) -> Tensor:
     """Return the intersection, unless `given` shows later keys on purpose.
 

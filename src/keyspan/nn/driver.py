@@ -138,7 +138,8 @@ def _route_to_memory(
     """Gather the memory that a real token sees and no cache holds, and return it with its route."""
     kv_len = memory.shape[1]
     if queries.flags is not None or queries.length == 0:
-        real_rows = builders.valid_lengths(queries.all_flags() * kv_len, queries.length, kv_len)
+        lengths = torch.where(queries.all_flags(), kv_len, 0)
+        real_rows = builders.valid_lengths(lengths, queries.length, kv_len)
         mask = real_rows if mask is None else mask & real_rows
     seen = None if mask is None else mask.key_counts().any(1)
     keys, store = (Tokens(memory, seen), None) if step is None else step.open_memory(memory, seen)

@@ -19,23 +19,36 @@ class Tokens:
     """The slots of a `(batch, length, ...)` tensor at which `flags`, on the host, is set.
 
     `flags` and `index` are `None` if that is all of them. Gathering and scattering then do nothing.
+    Under `vmap` and in ONNX, where no shape may depend on values, only `index` is `None`: both then
+    leave the tokens in their slots, and set the others to zero.
     """
 
     def __init__(self, like: Tensor, flags: Tensor | None = None) -> None:
         self.batch, self.length, _ = like.shape
         self.flags = self.index = None
+        if flags is None:
+            return
+        in_place = torch_internals.is_under("Vmap") or torch_internals.is_exporting_onnx()
         # A compiled graph has to serve any flags, so it always gathers.
-        if flags is not None and (torch_internals.is_compiling() or not flags.all()):
+        if in_place or torch_internals.is_compiling() or not flags.all():
             self.flags = flags.expand(self.batch, self.length)
-            self.index = _flagged_slots(self.flags).to(like.device)
+            self.index = None if in_place else _flagged_slots(self.flags).to(like.device)
 
     def gather(self, x: Tensor) -> Tensor:
         """From `(batch, length, ...)` to `(1, tokens, ...)`."""
-        return x if self.index is None else gather_tokens(x, self.index)
+        return self._zero_others(x) if self.index is None else gather_tokens(x, self.index)
 
     def scatter(self, y: Tensor) -> Tensor:
         """Undo `gather`, with zeros in the other slots."""
-        return y if self.index is None else scatter_tokens(y, self.index, self.batch, self.length)
+        if self.index is None:
+            return self._zero_others(y)
+        return scatter_tokens(y, self.index, self.batch, self.length)
+
+    def _zero_others(self, x: Tensor) -> Tensor:
+        if self.flags is None:
+            return x
+        flags = self.flags.to(x.device)
+        return torch.where(flags[(..., *[None] * (x.ndim - 2))], x, 0)
 
     def all_flags(self) -> Tensor:
         """Return `flags`, as a tensor even where all are set."""

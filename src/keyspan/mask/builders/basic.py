@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from keyspan.mask import spans
+from keyspan.mask import onnx_forms, spans
 from keyspan.mask.arguments import (
     UNLIMITED,
     Ints,
@@ -79,7 +79,7 @@ def window(
     return Mask(encoded, shape, device_of(offset))
 
 
-@untraced()
+@untraced(onnx=onnx_forms.window)
 def _window(offsets: Tensor | None, shape: Sequence[int], left: int, right: int) -> Tensor:
     here = position_array(offsets, shape)
     starts = None if left == UNLIMITED else spans.clipped(here - left, shape[3])
@@ -111,7 +111,7 @@ def valid_lengths(
     return Mask(_valid_lengths(lengths, shape, rows), shape, lengths.device)
 
 
-@untraced()
+@untraced(onnx=onnx_forms.valid_lengths)
 def _valid_lengths(lengths: Tensor, shape: Sequence[int], rows: bool) -> Tensor:
     ends = integer_array("lengths", lengths, 0, shape[3]).astype(np.int32)
     ends = ends[:, None] if ends.ndim == 2 else ends.reshape(-1, 1, 1)
@@ -138,7 +138,7 @@ def padding(keep: Ints, q_len: int | None = None, *, rows: bool = False) -> Mask
     return Mask(_padding(keep, shape, rows), shape, keep.device)
 
 
-@untraced()
+@untraced(onnx=onnx_forms.padding)
 def _padding(keep: Tensor, shape: Sequence[int], rows: bool) -> Tensor:
     real = flag_array("keep", keep)
     if rows:
@@ -177,7 +177,7 @@ def documents(
     return Mask(encoded, shape, ids.device)
 
 
-@untraced()
+@untraced(onnx=onnx_forms.documents)
 def _documents(ids: Tensor, query_ids: Tensor | None, q_len: int, pad: int | None) -> Tensor:
     keys = integer_array("ids", ids)
     if query_ids is None:
@@ -200,7 +200,7 @@ def prefix_lm(lengths: Ints, q_len: int, kv_len: int | None = None) -> Mask:
     return Mask(_prefix_lm(lengths, shape), shape, lengths.device)
 
 
-@untraced()
+@untraced(onnx=onnx_forms.prefix_lm)
 def _prefix_lm(lengths: Tensor, shape: Sequence[int]) -> Tensor:
     prefix = integer_array("lengths", lengths, 0, shape[3]).reshape(-1, 1, 1)
     return encode(spans.one_a_row(shape, None, np.maximum(prefix, position_array(None, shape) + 1)))

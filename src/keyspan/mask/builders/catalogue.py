@@ -95,7 +95,7 @@ def global_tokens(is_global: Ints, q_len: int | None = None) -> Mask:
     check_shape((is_global.shape[0], 1, q_len, kv_len))
     require_own_positions("global_tokens", q_len, kv_len)
     chosen = flags("is_global", is_global)
-    rows = valid_lengths(chosen[:, kv_len - q_len :] * kv_len, q_len, kv_len)
+    rows = valid_lengths(torch.where(chosen[:, kv_len - q_len :], kv_len, 0), q_len, kv_len)
     return (rows | padding(chosen, q_len)).to(is_global.device)
 
 
