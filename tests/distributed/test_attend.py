@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import keyspan as ks
 from keyspan.distributed import Layout, attention, costs, deal
+from tests import oracle
 from tests.distributed.support import long_masks, square_mask, traffic, whole_attention
 from tests.support import assert_matches_reference, qkv, results, same_bits
 
@@ -255,3 +256,28 @@ def second_derivative():
 
 def test_second_derivatives_raise(on_ranks):
     on_ranks(second_derivative)
+
+
+def with_a_score_function():
+    def through(attend):
+        def call(table, gains, **arguments):
+            relative = ks.relative_bias(table, n)
+            return attend(**arguments, score_mod=lambda s, *at: relative(s * gains[at[2]], *at))
+
+        return call
+
+    for n in (1, 203):
+        tensors = qkv(2, 2, n, n, 16) | {"table": torch.randn(2, 31), "gains": torch.randn(n)}
+        mask = ks.window(n, left=50, right=3) & ks.valid_lengths([n, n // 2], n)
+        definition = through(oracle.attention)
+        assert_matches_reference(through(whole_attention), tensors, definition, mask=mask)
+
+    q, short = tensors["q"], torch.zeros(n - 1)
+    with pytest.raises(IndexError, match="out of range"):  # the last row is on one rank
+        whole_attention(q, q, q, mask, score_mod=lambda s, b, h, i, j: s + short[i])
+    with pytest.raises(ValueError, match="Ranks disagree on score_mod"):
+        whole_attention(q, q, q, mask, score_mod=lambda s, *_: s * dist.get_rank())
+
+
+def test_a_score_function_gets_the_positions_of_the_whole_sequence(on_ranks):
+    on_ranks(with_a_score_function)

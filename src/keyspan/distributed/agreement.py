@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 import torch.distributed as dist
 
+from keyspan.score.form import ScoreIndexError
+
 Group: TypeAlias = "dist.ProcessGroup | None"
 
 _DIGEST_BYTES = 7  # so that a digest and its negative fit in an int64
@@ -59,10 +61,10 @@ def agreement(group: Group, call: str) -> Iterator[dict[str, object]]:
 
 
 def _plain_type(error: Exception) -> type[Exception]:
-    """Return the built-in type under which the other ranks raise `error`."""
-    for built_in in TypeError, ValueError:
-        if isinstance(error, built_in):
-            return built_in
+    """Return the type under which the other ranks raise `error`."""
+    for known in ScoreIndexError, TypeError, ValueError:
+        if isinstance(error, known):
+            return known
     return RuntimeError
 
 

@@ -1,15 +1,18 @@
 """Attention on shards: check, fetch the visible keys, and run the kernels of one process."""
 
+import zlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from keyspan.backends.contract import sum_dtype
 from keyspan.distributed.agreement import agreement
 from keyspan.distributed.exchange import FetchKeys, Replicated, at_least_float32
 from keyspan.distributed.layout import Layout, outside_graph, summarize
 from keyspan.functional.attention import attention as local_attention
+from keyspan.score.tracing import ScoreFunction, trace
 
 
 @outside_graph
@@ -21,6 +24,7 @@ def attention(
     *,
     scale: float | None = None,
     softcap: float | None = None,
+    score_mod: ScoreFunction | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Return this rank's shard of `ks.attention(q, k, v, layout.mask)` on the whole sequence.
@@ -34,6 +38,8 @@ def attention(
         layout: The mask, and which rank owns which positions.
         scale: The factor on `q·k`, by default `dim ** -0.5`.
         softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
+        score_mod: As in `ks.attention`, with the positions of the whole sequence. The tensors that
+            it reads are the same on every rank, and each rank gets their whole gradient.
         sinks: `(heads,)` logits, the same on every rank. Each rank gets their whole gradient.
     """
     if not isinstance(layout, Layout):
@@ -46,11 +52,43 @@ def attention(
         facts.update(
             scale=_comparable(scale), softcap=_comparable(softcap), sinks=_comparable(sinks)
         )
+        facts.update(score_mod=_summarize_function(score_mod, q))
     k = FetchKeys.apply(k.to(dtype), layout._transfers)
     v = FetchKeys.apply(v.to(dtype), layout._transfers)
     if isinstance(sinks, Tensor):
         sinks = Replicated.apply(at_least_float32(sinks), layout.group)
-    return local_attention(q, k, v, layout._local_mask, scale=scale, softcap=softcap, sinks=sinks)
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
+    if score_mod is None:
+        return local_attention(q, k, v, layout._local_mask, **options)
+    with agreement(layout.group, "score_mod"):  # an index may be out of range on one rank only
+        traced = _trace_on_shard(score_mod, layout, q)
+        return local_attention(q, k, v, layout._local_mask, score_mod=traced, **options)
+
+
+def _summarize_function(score_mod: ScoreFunction | None, q: Tensor) -> str | None:
+    """Put in words what the ranks' score functions must share."""
+    if score_mod is None:
+        return None
+    traced = trace(score_mod, sum_dtype(q.dtype), q.device)
+    tensors = [summarize(x) for x in traced.tensors]
+    steps = zlib.crc32(traced.record.encode())
+    return f"steps with checksum {steps:x} on {[*traced.floats, *traced.ints]} and {tensors}"
+
+
+def _trace_on_shard(score_mod: ScoreFunction, layout: Layout, q: Tensor) -> Any:
+    """Trace `score_mod` for this rank's rows and local keys, with gradients summed over ranks."""
+    rows = layout._positions.to(q.device)
+    keys = layout._transfers.local_positions.to(q.device)
+
+    def on_shard(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        return score_mod(score, batch, head, rows[row], keys[key])
+
+    traced = trace(on_shard, sum_dtype(q.dtype), q.device)
+    tensors = [
+        Replicated.apply(at_least_float32(x), layout.group).to(x.dtype) if x.requires_grad else x
+        for x in traced.tensors
+    ]
+    return traced._replace(tensors=tensors)
 
 
 def _check_shards(layout: Layout, **shards: Tensor) -> None:

@@ -1,0 +1,107 @@
+"""Score functions under PyTorch's tools."""
+
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+import keyspan as ks
+from keyspan.score import evaluation
+from keyspan.score.tracing import trace
+from tests import oracle
+from tests.score.test_tracing import MEANINGS, SHAPE, traced
+from tests.support import qkv, results
+
+
+def attend(q, k, v, table, bias=None, attention=ks.attention):
+    relative = ks.relative_bias(table, q.shape[2])
+
+    def score_mod(score, b, h, i, j):
+        return torch.where(~(j > i), relative(0.7 * score, b, h, i, j).tanh(), -torch.inf)
+
+    return attention(q, k, v, bias=bias, score_mod=score_mod).float()
+
+
+def by_the_oracle(*arguments, **tensors):
+    return attend(*arguments, **tensors, attention=oracle.attention)
+
+
+def by_the_weights(*arguments, **tensors):
+    def attention(q, k, v, **options):
+        return ks.attention_weights(q, k, **options) @ v
+
+    return attend(*arguments, **tensors, attention=attention)
+
+
+def tensors():
+    return qkv(2, 2, 20, 20, 8) | {"table": torch.randn(2, 9), "bias": torch.randn(1, 2, 20, 1)}
+
+
+@pytest.mark.parametrize("function", [attend, by_the_weights])
+def test_one_graph_serves_any_values(function):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(function, fullgraph=True, backend=counter)
+    for given in (tensors(), tensors()):
+        assert_close(results(compiled, given), results(by_the_oracle, given))
+    assert counter.frame_count == 1
+
+
+def test_the_compiler_follows_every_operation():
+    def trace_all(scores):
+        return [trace(function, scores.dtype, scores.device) for function in MEANINGS.values()]
+
+    scores = torch.randn(SHAPE)
+    found = torch.compile(trace_all, fullgraph=True, backend="eager")(scores)
+    for score_mod, function in zip(found, MEANINGS.values(), strict=True):
+        result = evaluation.modify(score_mod, scores, evaluation.all_positions(scores), None)
+        assert_close(result, traced(function, scores))
+
+
+def test_an_index_out_of_range_raises_in_a_graph_too():
+    def weights(q, table):
+        return ks.attention_weights(q, q, score_mod=lambda s, b, h, i, j: s + table[j])
+
+    compiled = torch.compile(weights, fullgraph=True, backend="aot_eager")
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(torch.ones(1, 1, 5, 4), torch.ones(4))
+
+
+def test_transforms_and_higher_derivatives():
+    q, k, v, table, bias = tensors().values()
+
+    def derivatives(function):
+        def loss(table, bias):
+            return function(q, k, v, table, bias).square().sum()
+
+        gradient = torch.func.grad(loss, (0, 1))
+        batch = torch.stack([table, -table]), torch.stack([bias, 2 * bias])
+        return (
+            torch.vmap(gradient)(*batch),
+            torch.func.grad(lambda *x: torch.vmap(loss)(*x).sum(), (0, 1))(*batch),
+            torch.func.vjp(loss, table, bias)[1](torch.tensor(1.0)),
+            torch.func.jvp(loss, (table, bias), (table, bias)),
+            torch.func.grad(lambda x: gradient(x, bias)[0].square().sum())(table),
+            torch.autograd.functional.jacobian(loss, (table, bias), vectorize=True),
+        )
+
+    assert_close(derivatives(attend), derivatives(by_the_oracle), atol=1e-4, rtol=1e-4)
+
+
+def test_an_exported_program_takes_other_lengths():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.randn(2, 9))
+
+        def forward(self, x):
+            return attend(x, x, x, self.table)
+
+    model, file, dynamic = Model(), io.BytesIO(), torch.export.Dim.DYNAMIC
+    shapes = [{0: dynamic, 2: dynamic}]
+    program = torch.export.export(model, (torch.randn(2, 2, 20, 8),), dynamic_shapes=shapes)
+    torch.export.save(program, file)
+    x = torch.randn(3, 2, 33, 8)
+    assert_close(torch.export.load(file).module()(x), by_the_oracle(x, x, x, model.table))
