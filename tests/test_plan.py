@@ -18,28 +18,46 @@ from tests.support import run_python
 GRAINS = (1, 8, 16, 64)
 
 
+def stretches_of(plan, tile):
+    """Read a tile's stretches as `layout` describes them, each with its bitmasks or None."""
+    first, count, own_before, lent, borrowed, _ = plan.tiles[tile].tolist()
+    places = list(range(first, first + count - borrowed))
+    places[own_before:own_before] = range(lent, lent + borrowed)
+    for *ranges, bitmask, step in plan.stretches[places].tolist():
+        own = None if bitmask == FULL else plan.bitmasks[bitmask + np.arange(ranges[1]) * step]
+        yield *ranges, step, own
+
+
 def cells_of(plan, grain):
-    """Read a plan as `layout` describes it."""
     batch, heads, q_len, kv_len = plan.shape
     cells = np.zeros((len(plan.tiles) - 1, TILE, kv_len), bool)
-    for tile, (low, high) in enumerate(itertools.pairwise(plan.tiles["stretch"])):
+    for tile in range(len(cells)):
         reached = 0
-        for key, keys, row, rows, word, step in plan.stretches[low:high].tolist():
+        for key, keys, row, rows, _, bitmasks in stretches_of(plan, tile):
             assert reached <= key < key + keys <= kv_len
             reached = key + keys
             assert row % grain == rows % grain == 0 <= row < row + rows <= TILE
-            if word == FULL:
+            if bitmasks is None:
                 cells[tile, row : row + rows, key:reached] = True
             else:
-                bits = plan.words[word + np.arange(keys) * step] >> np.arange(TILE)[:, None] & 1
+                bits = bitmasks >> np.arange(TILE)[:, None] & 1
                 assert bits.sum() == bits[row : row + rows].sum() > 0
                 cells[tile, :, key:reached] = bits
     cells = cells.reshape(batch, heads, plan.tiles_per_head * TILE, kv_len)
     return torch.from_numpy(cells[:, :, :q_len])
 
 
-def arrays(plan):
-    return [plan.shape, *(x.tolist() for x in (plan.tiles, plan.stretches, plan.words))]
+def contents(plan):
+    """All that a kernel reads of a plan, wherever that is stored."""
+    tiles = [
+        [(*numbers, None if own is None else own.tolist()) for *numbers, own in stretches]
+        for stretches in (stretches_of(plan, tile) for tile in range(len(plan.tiles) - 1))
+    ]
+    return plan.shape, plan.tiles["work"].tolist(), tiles
+
+
+def size_of(plan):
+    return plan.tiles.nbytes + plan.stretches.nbytes + plan.bitmasks.nbytes
 
 
 def random_masks():
@@ -57,18 +75,18 @@ def test_a_plan_reproduces_its_mask_from_spans_or_cells():
     for (mask, cells), grain in itertools.product(random_masks(), GRAINS):
         plan = plan_of(spans_of(mask), grain)
         assert torch.equal(cells_of(plan, grain), cells)
-        assert arrays(plan_of(cells.contiguous(), grain)) == arrays(plan)
+        assert contents(plan_of(cells.contiguous(), grain)) == contents(plan)
 
 
 @pytest.mark.parametrize("distinct", list(itertools.product([1, 2], [1, 3], [1, 70], [1, 150])))
 def test_strides_do_not_change_a_plan(distinct):
     torch.manual_seed(0)
     cells = (torch.rand(distinct) < 0.6).expand(2, 3, 70, 150)
-    want = arrays(plan_of(cells.contiguous(), 16))
+    want = contents(plan_of(cells.contiguous(), 16))
     spread = torch.stack([~cells, cells], -1)[..., 1]
     inset = torch.nn.functional.pad(cells, (3, 2, 1, 0))[:, :, 1:, 3:-2]
     for view in (cells, cells.mT.contiguous().mT, spread, inset):
-        assert arrays(plan_of(view, 16)) == want
+        assert contents(plan_of(view, 16)) == want
 
 
 def test_spans_keep_their_plan_and_a_tensor_does_not():
@@ -98,7 +116,55 @@ def test_heaviest_first():
 def test_size_is_linear(make):
     for n in (2**12, 2**18):
         plan = plan_of(spans_of(make(n)), 16)
-        assert plan.tiles.nbytes + plan.stretches.nbytes + plan.words.nbytes <= 32 * n
+        assert size_of(plan) <= 32 * n
+
+
+def key_masks(n):
+    keys = torch.arange(n)
+    runs = (torch.rand(n // 30 + 1) < 0.5).repeat_interleave(30)[:n]
+    return [keys % 5 != 0, keys % 20 < 10, keys % 200 < 100, torch.rand(n) < 0.1, runs]
+
+
+def with_holes(keep):
+    n, holes = keep.shape[-1], ks.padding(keep)
+    yield holes
+    yield holes & ks.causal(n)
+    yield holes & ks.window(n, left=n // 2, right=n // 8)
+    yield ks.documents(torch.arange(n) // (n // 2)) & holes & ks.causal(n)
+
+
+def test_tiles_that_borrow_say_what_their_cells_do():
+    keep = torch.stack(key_masks(1100))
+    interleaved = ks.documents(torch.arange(1100) % 2) & ks.causal(1100)
+    for mask, grain in itertools.product([*with_holes(keep), interleaved], (16, 64)):
+        plan, cells = plan_of(spans_of(mask), grain), mask.to_dense()
+        assert plan.tiles["borrowed"].any()
+        assert torch.equal(cells_of(plan, grain), cells)
+        assert contents(plan) == contents(plan_of(cells, grain))
+
+
+def test_a_key_mask_with_holes_has_a_plan_of_linear_size():
+    for n in 2**12, 2**15:
+        for keep in key_masks(n):
+            forms = [*map(spans_of, with_holes(keep)), keep.expand(1, 1, n, n)]
+            assert max(size_of(plan_of(form, 16)) for form in forms) <= 100 * n
+
+
+def test_attention_under_holes_and_causal_at_131072_keys():
+    code = """
+    import torch, keyspan as ks
+
+    n = 2**17
+    keep = torch.arange(n) % 256 == 0
+    keep[-3000:] = torch.arange(3000) % 5 != 0
+    keep[:9000] = torch.arange(9000) % 2 == 0
+    mask = ks.padding(keep) & ks.causal(n)
+    v = torch.arange(n).float().view(1, 1, n, 1)
+    out = ks.attention(0 * v, v, v, mask).flatten()
+    want = (v.flatten().double() * keep).cumsum(0) / keep.cumsum(0)
+    print(mask.nbytes <= 20 * n, torch.allclose(out.double(), want, rtol=1e-5))
+    """
+    assert run_python(code, memory_gb=1.5) == "True True\n"
 
 
 def test_ctrl_c_while_planning_is_a_keyboard_interrupt():

@@ -109,8 +109,8 @@ def load(state):
 
 def test_other_formats_are_refused():
     state = ks.causal(3).__getstate__()
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        load(state | {"version": 2})
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        load(state | {"version": 3})
     data = state["spans"]
     wrong = [None, data.long(), data.bfloat16(), data[None], data[:0], data.to_sparse()]
     for damaged in (None, {}, state | {"device": None}, *(state | {"spans": x} for x in wrong)):
@@ -118,9 +118,10 @@ def test_other_formats_are_refused():
             load(damaged)
 
 
-@pytest.mark.parametrize("name", examples())
+@pytest.mark.parametrize("name", [*examples(), "clipped"])
 def test_damage_is_refused_or_leaves_a_sound_mask(name):
-    state = examples()[name].__getstate__()
+    masks = examples() | {"clipped": examples()["holes"] & ks.causal(40)}
+    state = masks[name].__getstate__()
     for place in range(len(state["spans"])):
         with pytest.raises(ValueError, match="damaged"):
             load(state | {"spans": state["spans"][:place]})

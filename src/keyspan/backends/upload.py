@@ -8,7 +8,7 @@ from torch import Tensor
 from keyspan.backends import devices
 from keyspan.mask import spans
 from keyspan.mask.spans import Array, Spans
-from keyspan.mask.spans.line import to_line
+from keyspan.mask.spans.store import to_line
 
 
 def upload(array: Array, device: torch.device) -> Tensor:

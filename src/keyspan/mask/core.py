@@ -32,7 +32,7 @@ from keyspan.mask.spans import Shape, fits
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 is the same, but has no clipped spans
 
 
 class Mask:
@@ -267,7 +267,7 @@ def _read_state(state: Any) -> spans.Spans:
             f"This saved mask has format version {version}, and this keyspan reads version "
             f"{FORMAT_VERSION}. Upgrade keyspan."
         )
-    whole = version == FORMAT_VERSION and all(
+    whole = version in (1, FORMAT_VERSION) and all(
         isinstance(state.get(part), Tensor) for part in ("spans", "device")
     )
     if not whole:

@@ -67,14 +67,19 @@ def test_rows_that_share_their_spans(rng):
     keep, ids = torch.rand(3, 90) < 0.5, torch.randint(3, (1, 90))
     masks = [ks.padding(keep), ks.padding(keep.flip(1), rows=True), ks.documents(ids)]
     assert all(isinstance(spans_of(mask), spans.Shared) for mask in masks)
+    masks += [masks[0] & ks.causal(90), ks.window(90, left=40, right=9) & masks[2]]
+    assert all(isinstance(spans_of(mask), spans.Clipped) for mask in masks[3:])
     for a in masks:
         x = a.to_dense()
         assert_is(~a, ~x)
         assert_is(a[:, :, 3:80:2, 1::3], x[:, :, 3:80:2, 1::3])
         assert_is(a[:, :, -1], x[:, :, -1:])
+        assert str(a) == str(ks.Mask.from_spans(*a.to_spans(), 90))
         for b in [*masks, ks.causal(90), ks.Mask.from_dense(torch.rand(1, 2, 90, 90) < 0.5)]:
             assert_is(a & b, x & b.to_dense())
             assert_is(b | a, x | b.to_dense())
+            assert a.equal(b) == (a is b)
+            assert (a & b).equal(b & a)
         own, plain = spans_of(a), spans_of(ks.Mask.from_dense(x))
         for name in ("first", "starts", "ends"):
             assert np.array_equal(getattr(own, name), getattr(plain, name))

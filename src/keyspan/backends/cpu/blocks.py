@@ -9,7 +9,7 @@ Every kernel does so in this way:
         block = next_block(args, tile, block)
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 
@@ -18,7 +18,7 @@ from keyspan.backends.cpu.codegen import record_reader
 from keyspan.backends.cpu.scratch import BLOCK_KEYS
 from keyspan.backends.cpu.simd import INT_BYTES, int_at
 from keyspan.backends.jit import inner
-from keyspan.backends.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS
+from keyspan.backends.plan.layout import FULL, STRETCH_FIELDS, TILE, TILE_FIELDS, stretch_index
 
 GRAIN = 16  # a block's rows come in multiples of this, which every vector width divides
 _LEAST_LAST_BLOCK = 16  # keys; fewer would make a slow block
@@ -37,8 +37,9 @@ class Tile(NamedTuple):
     kv_head: int
     query: int  # its first
     rows: int
-    stretches: int  # the address of its first stretch
-    stretches_end: int  # equal to that if the tile sees nothing
+    planned: int  # the address of its record in the plan
+    plan_stretches: int  # the address of all the plan's stretches
+    stretches: int  # how many it has
     work: int
 
 
@@ -51,7 +52,7 @@ class Block(NamedTuple):
     rows: int
     bitmasks: int  # the address of the first key's row bitmask, or 0 if nothing is hidden
     bitmask_stride: int
-    stretch: int  # the address of the stretch that it is cut from
+    stretch: int  # which of the tile's stretches it is cut from
 
 
 @inner
@@ -71,8 +72,9 @@ def tile_of(args: Arguments, batch: int, head: int, index: int) -> Tile:
         kv_head=head * args.kv_heads // args.heads,
         query=index * TILE,
         rows=min(TILE, args.q_len - index * TILE),
-        stretches=args.stretches + planned.stretch * _STRETCH_BYTES,
-        stretches_end=args.stretches + following.stretch * _STRETCH_BYTES,
+        planned=at,
+        plan_stretches=args.stretches,
+        stretches=planned.stretches,
         work=following.work - planned.work,
     )
 
@@ -86,7 +88,19 @@ def head_work(args: Arguments, batch: int, head: int) -> int:
 
 @inner
 def sees_keys(tile: Tile) -> bool:
-    return tile.stretches != tile.stretches_end
+    return tile.stretches > 0
+
+
+@inner
+def _stretch_of(tile: Tile, number: int) -> Any:
+    index = stretch_index(_tile_at(tile.planned), number)
+    return _stretch_at(tile.plan_stretches + index * _STRETCH_BYTES)
+
+
+@inner
+def _stretch_end(tile: Tile, number: int) -> int:
+    stretch = _stretch_of(tile, number)
+    return stretch.key + stretch.keys
 
 
 @inner
@@ -94,26 +108,25 @@ def key_range(tile: Tile) -> tuple[int, int]:
     """The first key that a tile sees, and the one after its last."""
     if not sees_keys(tile):
         return 0, 0
-    last = _stretch_at(tile.stretches_end - _STRETCH_BYTES)
-    return _stretch_at(tile.stretches).key, last.key + last.keys
+    return _stretch_of(tile, 0).key, _stretch_end(tile, tile.stretches - 1)
 
 
 @inner
-def _block_from(args: Arguments, tile: Tile, at: int, key: int) -> Block:
-    """The first block from `key` on, which is in the stretch at `at` or in the next one."""
-    if at < tile.stretches_end and key >= _stretch_at(at).key + _stretch_at(at).keys:
-        at += _STRETCH_BYTES
-    if at == tile.stretches_end:
-        return Block(key=key, keys=0, lane=0, rows=0, bitmasks=0, bitmask_stride=0, stretch=at)
-    stretch = _stretch_at(at)
+def _block_from(args: Arguments, tile: Tile, number: int, key: int) -> Block:
+    """The first block from `key` on, which is in the tile's stretch `number` or in the next."""
+    if number < tile.stretches and key >= _stretch_end(tile, number):
+        number += 1
+    if number == tile.stretches:
+        return Block(key=key, keys=0, lane=0, rows=0, bitmasks=0, bitmask_stride=0, stretch=number)
+    stretch = _stretch_of(tile, number)
     key = max(key, stretch.key)
     left = stretch.key + stretch.keys - key
     keys = min(left, BLOCK_KEYS)
     if 0 < left - keys < _LEAST_LAST_BLOCK:
         keys -= _LEAST_LAST_BLOCK
     bitmasks = 0
-    if stretch.word != FULL:
-        bitmasks = int_at(args.bitmasks, stretch.word + (key - stretch.key) * stretch.step)
+    if stretch.bitmask != FULL:
+        bitmasks = int_at(args.bitmasks, stretch.bitmask + (key - stretch.key) * stretch.step)
     return Block(
         key=key,
         keys=keys,
@@ -121,13 +134,13 @@ def _block_from(args: Arguments, tile: Tile, at: int, key: int) -> Block:
         rows=min(stretch.rows, tile.rows - stretch.row),
         bitmasks=bitmasks,
         bitmask_stride=INT_BYTES * stretch.step,
-        stretch=at,
+        stretch=number,
     )
 
 
 @inner
 def first_block(args: Arguments, tile: Tile) -> Block:
-    return _block_from(args, tile, tile.stretches, 0)
+    return _block_from(args, tile, 0, 0)
 
 
 @inner

@@ -1,20 +1,22 @@
 """A mask's plan: for each tile of queries, the ranges of keys that a kernel must visit.
 
-`layout` describes the arrays, and `build` fills them.
+`layout` describes the arrays, and `build` fills them from what `changes` reads of the mask.
 """
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from keyspan.backends.plan.build import Cells, SpanArrays, build
+from keyspan.backends.plan.build import build
+from keyspan.backends.plan.changes import Cells, Sharing, SpanArrays
 from keyspan.backends.plan.layout import TILE
 from keyspan.mask import spans
 from keyspan.mask.arguments import on_host
 from keyspan.mask.spans import Array, Shape, Spans
+
+_LARGE = 2**20  # cells in one head
 
 
 class PlanAddresses(NamedTuple):
@@ -35,7 +37,7 @@ class Plan:
         self.shape = shape
         self.tiles = tiles
         self.stretches = stretches
-        self.words = bitmasks
+        self.bitmasks = bitmasks
         self.tiles_per_head = (shape[2] + TILE - 1) // TILE
 
     @functools.cached_property
@@ -45,7 +47,7 @@ class Plan:
         return PlanAddresses(
             tiles=self.tiles.ctypes.data,
             stretches=self.stretches.ctypes.data,
-            bitmasks=self.words.ctypes.data,
+            bitmasks=self.bitmasks.ctypes.data,
             tiles_per_head=self.tiles_per_head,
             tiles_batch_stride=heads * head_stride if batch > 1 else 0,
             tiles_head_stride=head_stride if heads > 1 else 0,
@@ -71,7 +73,8 @@ def plan_of(mask: Spans | Tensor, grain: int) -> Plan:
 def _plan_cells(mask: Tensor, grain: int) -> Plan:
     batch, heads, q_len, kv_len = mask.shape
     batch_stride, head_stride, row_stride, key_stride = strides = mask.stride()
-    if key_stride == 0 or not mask.numel():
+    is_large_key_mask = row_stride == 0 and q_len > TILE and q_len * kv_len > _LARGE
+    if key_stride == 0 or is_large_key_mask or not mask.numel():  # as spans, these are small
         return plan_of(spans.from_dense(mask.numpy()), grain)
     shape = batch, heads, q_len, kv_len
     last_cell = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -81,12 +84,13 @@ def _plan_cells(mask: Tensor, grain: int) -> Plan:
 
 
 def _plan_spans(mask: Spans, grain: int) -> Plan:
-    # Where each head repeats one row of many spans, that row's cells are quicker to read.
-    if isinstance(mask, spans.Shared) and TILE * mask.count > mask.rows * mask.shape[3]:
-        rows = mask.index.reshape(-1, mask.shape[2])
-        if (rows == rows[:, :1]).all():
-            first_rows = spans.to_dense(spans.take(mask, 2, np.arange(1)))
-            return _plan_cells(torch.from_numpy(first_rows).expand(mask.shape), grain)
-    mask = spans.listed(mask)
+    shape, sharing = mask.shape, None
+    if isinstance(mask, spans.Clipped):
+        sharing = Sharing(mask.unclipped.index, mask.bounds.starts, mask.bounds.ends)
+        mask = mask.unclipped.pool
+    elif isinstance(mask, spans.Shared):
+        lows, highs = (np.full(mask.rows, key, np.int32) for key in (0, shape[3]))
+        sharing = Sharing(mask.index, lows, highs)
+        mask = mask.pool
     arrays = SpanArrays(mask.first, mask.starts, mask.ends)
-    return Plan(mask.shape, *build(mask.shape, grain, spans=arrays))
+    return Plan(shape, *build(shape, grain, spans=arrays, sharing=sharing))

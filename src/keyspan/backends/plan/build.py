@@ -6,18 +6,34 @@
             if it is long: make it a stretch whose keys share one bitmask
             else: gather the short runs that follow into a stretch with a bitmask for each key
 
-Spans and bool tensors both become that list of changes first, so a plan depends on the visible
-cells alone. The last change of a tile is to the bitmask 0.
+Where tile after tile has the same shared rows, those rows are cut into stretches once more, before
+any clipping. That list is the *lender*. Each later tile gives up the longest range of its stretches
+that the lender has too, and borrows those.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from keyspan.backends.jit import entry, inner
+from keyspan.backends.plan.changes import (
+    CHANGE_FIELDS,
+    Cells,
+    Sharing,
+    SpanArrays,
+    changes_of_both,
+    changes_of_bounds,
+    changes_of_cells,
+    changes_of_shared_rows,
+    changes_of_spans,
+    first_above,
+    new_sweep,
+    point_at_shared_rows,
+)
 from keyspan.backends.plan.layout import (
     FULL,
+    SEAM,
     STRETCH_FIELDS,
     TILE,
     TILE_FIELDS,
@@ -29,99 +45,19 @@ from keyspan.mask.spans import Array, Shape
 _LONG_RUN = 64  # this many keys with one bitmask share it, so a plan does not grow with the keys
 _SHORT_RUN = 8  # fewer keys than this cost less in their neighbours' stretch than in their own
 _KEY_MULTIPLE = 16  # a long run leaves what it has over a multiple of this to the next stretch
-_SWEEP_KEYS = 128  # keys whose changes are collected at once
-_PAST_ALL_KEYS = 2**40
 
-_CHANGE_FIELDS = np.dtype([("key", np.int64), ("bitmask", np.int64)])
-_STRETCHES, _BITMASKS = 0, 1  # in `used`, which counts how many of each have been written
-
-
-class SpanArrays(NamedTuple):
-    """A mask as `Spans` holds it."""
-
-    first: Array
-    starts: Array
-    ends: Array
-
-
-class Cells(NamedTuple):
-    """A mask as a byte for each cell. A row's keys are adjacent."""
-
-    flat: Array
-    batch_stride: int
-    head_stride: int
-    row_stride: int
-
-
-@inner
-def _changes_of_spans(spans: SpanArrays, row: int, rows: int, changes: Array, state: Array) -> int:
-    """Write the changes of the tile that starts at the mask's `row`, and return their number.
-
-    Each start and end of a span is an *edge*, which toggles its row's bit. The rows' edges are
-    merged by sweeping along the keys, `_SWEEP_KEYS` at a time. `state` is scratch.
-    """
-    first, starts, ends = spans
-    next_edge = state[0]  # for each row: `2 * span` for a start, and one more for an end
-    next_key = state[1]  # the key of that edge
-    toggles = state[2]  # for each key of a sweep; all 0 between sweeps
-    for r in range(rows):
-        next_edge[r] = 2 * first[row + r]
-        next_key[r] = starts[first[row + r]]
-    count = 0
-    bitmask = 0
-    while True:
-        sweep_start = _PAST_ALL_KEYS
-        for r in range(rows):
-            sweep_start = min(sweep_start, next_key[r])
-        if sweep_start == _PAST_ALL_KEYS:
-            return count
-        last_toggle = 0
-        for r in range(rows):
-            edge = next_edge[r]
-            key = next_key[r]
-            edges_end = 2 * first[row + r + 1]
-            while key < sweep_start + _SWEEP_KEYS:
-                toggles[key - sweep_start] ^= 1 << r
-                last_toggle = max(last_toggle, key - sweep_start)
-                edge += 1
-                if edge == edges_end:
-                    key = _PAST_ALL_KEYS
-                else:
-                    key = ends[edge >> 1] if edge & 1 else starts[edge >> 1]
-            next_edge[r] = edge
-            next_key[r] = key
-        for offset in range(last_toggle + 1):
-            if toggles[offset]:
-                bitmask ^= toggles[offset]
-                toggles[offset] = 0
-                changes[count].key = sweep_start + offset
-                changes[count].bitmask = bitmask
-                count += 1
-
-
-@inner
-def _changes_of_cells(flat: Array, row_stride: int, rows: int, changes: Array, line: Array) -> int:
-    """Write the changes of the tile whose cells start `flat`, and return their number.
-
-    `line` is scratch for a bitmask for each key, and one more.
-    """
-    kv_len = len(line) - 1
-    for key in range(kv_len + 1):
-        line[key] = 0
-    for r in range(rows if row_stride else 1):
-        cells = flat[r * row_stride :]
-        bits = 1 << r if row_stride else bit_range(0, rows)
-        for key in range(kv_len):
-            line[key] |= bits if cells[key] else 0
-    count = 0
-    bitmask = 0
-    for key in range(kv_len + 1):
-        # Each key is written, and kept only if it is a change. A branch would be mispredicted.
-        changes[count].key = key
-        changes[count].bitmask = line[key]
-        count += line[key] != bitmask
-        bitmask = line[key]
-    return count
+# How far the build has come.
+_PROGRESS_FIELDS = np.dtype(
+    [
+        ("tile", np.int64),  # the next to plan
+        ("stretches", np.int64),  # how many have been written
+        ("bitmasks", np.int64),
+        ("lender", np.int64),  # the index of its first stretch
+        ("lender_end", np.int64),  # equal to that if there is no lender
+        ("repeated_changes", np.int64),  # of the last tiles that had the same shared rows
+    ]
+)
+Progress = Any  # a record of those fields
 
 
 @inner
@@ -138,16 +74,18 @@ def _gather_short_runs(
 ) -> tuple[int, int]:
     """Write a bitmask for each key from `start` on, which lies in the run of `changes[run]`.
 
-    It stops at a long run, at a gap that is worth skipping, or where the range of rows changes.
+    It stops at a long run, a gap that is worth skipping, a change in the range of rows, or a seam.
     Return the key after the last visible one, and the range of rows.
     """
     key = end = start
     row_range = _row_range(changes[run].bitmask, grain)
-    while run + 1 < count:
+    seam = (start // SEAM + 1) * SEAM
+    while run + 1 < count and key < seam:
         bitmask = changes[run].bitmask
         keys = changes[run + 1].key - key
         if keys >= (_LONG_RUN if bitmask else _SHORT_RUN):
             break
+        keys = min(keys, seam - key)
         if bitmask:
             rows_differ = _row_range(bitmask, grain) != row_range
             if rows_differ and end > start and end - start + keys > _SHORT_RUN:
@@ -169,10 +107,10 @@ def _cut_into_stretches(
     grain: int,
     stretches: Array,
     bitmasks: Array,
-    used: Array,
+    progress: Progress,
 ) -> int:
     """Append one tile's stretches and bitmasks, and return the cells that they cover."""
-    first_stretch = used[_STRETCHES]
+    first_stretch = progress.stretches
     cells = 0
     run = 0
     key = 0
@@ -183,7 +121,7 @@ def _cut_into_stretches(
         if bitmask == 0 or key >= end:
             run += 1
             continue
-        unused = bitmasks[used[_BITMASKS] :]
+        unused = bitmasks[progress.bitmasks :]
         if end - key >= _LONG_RUN:
             if changes[run + 1].bitmask:
                 end -= (end - key) % _KEY_MULTIPLE
@@ -202,24 +140,125 @@ def _cut_into_stretches(
             see_every_key &= unused[index]
         is_full = see_every_key == row_range & bit_range(0, tile_rows)
 
-        last = stretches[max(used[_STRETCHES] - 1, 0)]
-        adjoins = used[_STRETCHES] > first_stretch and last.key + last.keys == key
-        if adjoins and step and last.step and last.row == row and last.rows == rows:
+        last = stretches[max(progress.stretches - 1, 0)]
+        adjoins = progress.stretches > first_stretch and last.key + last.keys == key
+        is_alike = step != 0 and last.step != 0 and last.row == row and last.rows == rows
+        if adjoins and is_alike and key % SEAM != 0:
             last.keys += end - key
-            used[_BITMASKS] += written
+            progress.bitmasks += written
         else:
-            new = stretches[used[_STRETCHES]]
+            new = stretches[progress.stretches]
             new.key = key
             new.keys = end - key
             new.row = row
             new.rows = rows
-            new.word = FULL if is_full else used[_BITMASKS]
+            new.bitmask = FULL if is_full else progress.bitmasks
             new.step = 0 if is_full else step
-            used[_STRETCHES] += 1
-            used[_BITMASKS] += 0 if is_full else written
+            progress.stretches += 1
+            progress.bitmasks += 0 if is_full else written
         cells += (end - key) * rows
         key = end
     return cells
+
+
+@inner
+def _bitmask_count(stretch: Any) -> int:
+    if stretch.bitmask == FULL:
+        return 0
+    return stretch.keys if stretch.step else 1
+
+
+@inner
+def _are_equal(a: Any, b: Any, bitmasks: Array) -> bool:
+    """Whether two stretches say the same."""
+    if (a.key, a.keys, a.row, a.rows, a.step) != (b.key, b.keys, b.row, b.rows, b.step):
+        return False
+    count = _bitmask_count(a)
+    differences = count ^ _bitmask_count(b)
+    if not differences:
+        for offset in range(count):
+            differences |= bitmasks[a.bitmask + offset] ^ bitmasks[b.bitmask + offset]
+    return differences == 0
+
+
+@inner
+def _borrow(tile: Any, stretches: Array, bitmasks: Array, progress: Progress) -> None:
+    """Let the tile that has just been cut borrow what it can, and free what it owned of that."""
+    if not tile.stretches:
+        return
+    first_key = stretches[tile.stretch].key
+    lent = first_above(stretches["key"], progress.lender, progress.lender_end, first_key - 1)
+    matched = 0  # stretches in a row that are equal to the lender's, up to `lent`
+    for own in range(tile.stretch, progress.stretches):
+        skipped = 0
+        while lent < progress.lender_end and stretches[lent].key < stretches[own].key:
+            lent += 1
+            skipped += 1
+        if lent == progress.lender_end or not _are_equal(stretches[own], stretches[lent], bitmasks):
+            matched = 0
+            continue
+        matched = matched + 1 if skipped == 1 else 1
+        if matched > tile.borrowed:
+            tile.borrowed = matched
+            tile.borrowed_stretch = lent + 1 - matched
+            tile.own_before = own + 1 - matched - tile.stretch
+
+    first_freed = tile.stretch + tile.own_before
+    freed_bitmasks = 0
+    for own in range(first_freed, first_freed + tile.borrowed):
+        freed_bitmasks += _bitmask_count(stretches[own])
+    for own in range(first_freed + tile.borrowed, progress.stretches):
+        stretch = stretches[own]
+        for at in range(stretch.bitmask, stretch.bitmask + _bitmask_count(stretch)):
+            bitmasks[at - freed_bitmasks] = bitmasks[at]
+        if stretch.bitmask != FULL:
+            stretch.bitmask -= freed_bitmasks
+        stretches[own - tile.borrowed] = stretch
+    progress.stretches -= tile.borrowed
+    progress.bitmasks -= freed_bitmasks
+
+
+@inner
+def _with_length(changes: Array, length: int) -> Array:
+    return changes if length <= len(changes) else np.empty(2 * length, CHANGE_FIELDS)
+
+
+@inner
+def _read_shared_tile(
+    spans: SpanArrays, sharing: Sharing, row: int, rows: int, kv_len: int, progress: Progress
+) -> tuple[Array, int, bool]:
+    """Return the changes of the tile at `row`, their number, and whether they are a new lender's.
+
+    A lender is made once the tiles that could have borrowed from it have cost as much as it will.
+    """
+    same_rows = row >= TILE and rows == TILE
+    for r in range(row, row + rows):
+        same_rows = same_rows and sharing.index[r] == sharing.index[r - TILE]
+    if not same_rows:
+        progress.lender_end = progress.lender
+        progress.repeated_changes = 0
+    cursors, toggles = new_sweep()
+    own = point_at_shared_rows(spans, sharing.index[row : row + rows], cursors)
+    edges = 0
+    for cursor in own:
+        edges += cursor.edges_end - cursor.edge
+    is_lender = progress.lender == progress.lender_end and progress.repeated_changes >= edges
+
+    lows = sharing.lows[row : row + rows]
+    highs = sharing.highs[row : row + rows]
+    key, key_end = (0, kv_len) if is_lender else (kv_len, 0)
+    for r in range(rows):
+        if lows[r] < highs[r]:
+            key = min(key, lows[r])
+            key_end = max(key_end, highs[r])
+    unclipped = np.empty(min(edges, kv_len + 1), CHANGE_FIELDS)
+    count = changes_of_shared_rows(spans, own, toggles, key, key_end, unclipped)
+    if is_lender:
+        return unclipped, count, True
+    bounds = np.empty(2 * TILE, CHANGE_FIELDS)
+    bounds_count = changes_of_bounds(lows, highs, cursors, toggles, bounds)
+    changes = np.empty(count + bounds_count, CHANGE_FIELDS)
+    return changes, changes_of_both(unclipped[:count], bounds[:bounds_count], changes), False
 
 
 @entry
@@ -227,50 +266,68 @@ def _fill(
     shape: Shape,
     grain: int,
     spans: SpanArrays | None,
+    sharing: Sharing | None,
     cells: Cells | None,
-    tile: int,
     tiles: Array,
     stretches: Array,
     bitmasks: Array,
-    used: Array,
-) -> tuple[int, int, int]:
-    """Plan the tiles from `tile` on, until all are done or one might not fit in the arrays.
+    progress_array: Array,
+) -> tuple[int, int]:
+    """Plan the tiles that are left, until all are done or one might not fit in the arrays.
 
-    Return the tile that was reached, and the lengths that it needs of `stretches` and `bitmasks`.
+    Return the lengths that this tile needs of `stretches` and `bitmasks`, or zeros if all are done.
     """
     _, heads, q_len, kv_len = shape
+    progress = progress_array[0]
     tiles_per_head = (q_len + TILE - 1) // TILE
-    changes = np.empty(0, _CHANGE_FIELDS)
+    changes = np.empty(0, CHANGE_FIELDS)
     if spans is not None:
-        state = np.zeros((3, _SWEEP_KEYS), np.int64)
+        cursors, toggles = new_sweep()
     if cells is not None:
         line = np.empty(kv_len + 1, np.int64)
-    while tile + 1 < len(tiles):
-        head_number, index = divmod(tile, tiles_per_head)
+    while progress.tile + 1 < len(tiles):
+        head_number, index = divmod(progress.tile, tiles_per_head)
         query = index * TILE
         rows = min(TILE, q_len - query)
         row = head_number * q_len + query
-        most_changes = kv_len + 1
-        if spans is not None:
-            most_changes = min(most_changes, 2 * (spans.first[row + rows] - spans.first[row]))
-        if most_changes > len(changes):
-            changes = np.empty(2 * most_changes, _CHANGE_FIELDS)
-        if spans is not None:
-            count = _changes_of_spans(spans, row, rows, changes, state)
+        count = 0
+        is_lender = False
+        # Numba compiles only the branch for the arguments that are not None.
         if cells is not None:
             batch, head = divmod(head_number, heads)
             at = batch * cells.batch_stride + head * cells.head_stride + query * cells.row_stride
-            count = _changes_of_cells(cells.flat[at:], cells.row_stride, rows, changes, line)
+            changes = _with_length(changes, kv_len + 1)
+            count = changes_of_cells(cells.flat[at:], cells.row_stride, rows, changes, line)
+        if sharing is not None:
+            changes, count, is_lender = _read_shared_tile(
+                spans, sharing, row, rows, kv_len, progress
+            )
+        elif spans is not None:
+            edges = 2 * (spans.first[row + rows] - spans.first[row])
+            changes = _with_length(changes, min(edges, kv_len + 1))
+            count = changes_of_spans(spans, row, rows, cursors, toggles, changes)
+
         # A run gives at most two stretches, and fewer than `_LONG_RUN` bitmasks.
-        most_stretches = used[_STRETCHES] + 2 * count + 1
-        most_bitmasks = used[_BITMASKS] + min(kv_len, _LONG_RUN * count) + 1
+        most_stretches = progress.stretches + 2 * count + 1
+        most_bitmasks = progress.bitmasks + min(kv_len, _LONG_RUN * count) + 1
         if most_stretches > len(stretches) or most_bitmasks > len(bitmasks):
-            return tile, most_stretches, most_bitmasks
-        covered = _cut_into_stretches(changes, count, rows, grain, stretches, bitmasks, used)
-        tiles[tile + 1].stretch = used[_STRETCHES]
-        tiles[tile + 1].work = tiles[tile].work + TILE_WORK + covered
-        tile += 1
-    return tile, 0, 0
+            return most_stretches, most_bitmasks
+        first_stretch = progress.stretches
+        covered = _cut_into_stretches(changes, count, rows, grain, stretches, bitmasks, progress)
+        if is_lender:  # the same tile comes again
+            progress.lender = first_stretch
+            progress.lender_end = progress.stretches
+            progress.repeated_changes = 0
+            continue
+        tile = tiles[progress.tile]
+        tile.stretch = first_stretch
+        tile.stretches = progress.stretches - first_stretch
+        if sharing is not None:
+            _borrow(tile, stretches, bitmasks, progress)
+            progress.repeated_changes += count
+        progress.tile += 1
+        tiles[progress.tile].work = tile.work + TILE_WORK + covered
+    return 0, 0
 
 
 def _grown(array: Array, length: int) -> Array:
@@ -283,9 +340,13 @@ def _grown(array: Array, length: int) -> Array:
 
 
 def build(
-    shape: Shape, grain: int, spans: SpanArrays | None = None, cells: Cells | None = None
+    shape: Shape,
+    grain: int,
+    spans: SpanArrays | None = None,
+    sharing: Sharing | None = None,
+    cells: Cells | None = None,
 ) -> tuple[Array, Array, Array]:
-    """The tiles, stretches and bitmasks of a mask, which is given as either `spans` or `cells`."""
+    """The tiles, stretches and bitmasks of a mask: `spans`, perhaps with `sharing`, or `cells`."""
     batch, heads, q_len, _ = shape
     count = batch * heads * ((q_len + TILE - 1) // TILE)
     tiles = np.zeros(count + 1, TILE_FIELDS)
@@ -293,13 +354,13 @@ def build(
     # they are not, and goes on once they have grown.
     stretches = np.empty(8 * (count + TILE), STRETCH_FIELDS)
     bitmasks = np.empty(TILE * (2 * count + _LONG_RUN), np.int64)
-    used = np.zeros(2, np.int64)
-    tile = 0
+    progress = np.zeros(1, _PROGRESS_FIELDS)
     while True:
-        tile, most_stretches, most_bitmasks = _fill(
-            shape, grain, spans, cells, tile, tiles, stretches, bitmasks, used
+        most_stretches, most_bitmasks = _fill(
+            shape, grain, spans, sharing, cells, tiles, stretches, bitmasks, progress
         )
-        if tile == count:
-            return tiles, stretches[: used[_STRETCHES]], bitmasks[: used[_BITMASKS]]
+        if not most_stretches:
+            written = progress[0]
+            return tiles, stretches[: written["stretches"]], bitmasks[: written["bitmasks"]]
         stretches = _grown(stretches, most_stretches)
         bitmasks = _grown(bitmasks, most_bitmasks)

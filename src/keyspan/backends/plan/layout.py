@@ -12,7 +12,12 @@ With a grain of 16, the second tile of a causal mask has these stretches:
     80:96     16:64    one for each key
     96:112    32:64    one for each key
     112:128   48:64    one for each key
+
+Under a key mask with holes, each tile has nearly the same long list of stretches. The plan then
+stores one such list, and each tile *borrows* a range of it, which keeps the plan linear in size.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +27,14 @@ TILE = 64
 # Work is counted in cells, which are pairs of a row and a key.
 TILE_WORK = 32 * TILE  # what reading a tile's queries and writing its result is worth
 
-# Tiles run over (batch, heads, queries). One more entry closes the last tile.
+# Tiles run over (batch, heads, queries). One more entry holds the work of all tiles.
 TILE_FIELDS = np.dtype(
     [
-        ("stretch", np.int64),  # the index of the tile's first stretch
+        ("stretch", np.int64),  # the index of the first of the tile's own stretches
+        ("stretches", np.int64),  # how many it has, with those that it borrows
+        ("own_before", np.int64),  # how many of its own come before those that it borrows
+        ("borrowed_stretch", np.int64),  # the index of the first that it borrows
+        ("borrowed", np.int64),  # how many it borrows
         ("work", np.int64),  # the work of all tiles before it
     ]
 )
@@ -37,12 +46,25 @@ STRETCH_FIELDS = np.dtype(
         ("keys", np.int64),  # how many
         ("row", np.int64),  # `row` and `rows` are multiples of the grain, and may pass `q_len`
         ("rows", np.int64),
-        ("word", np.int64),  # key `key + j` has `bitmasks[bitmask + j * step]`; or FULL
+        ("bitmask", np.int64),  # key `key + j` has `bitmasks[bitmask + j * step]`; or FULL
         ("step", np.int64),  # 1, or 0 where all keys have the same bitmask
     ]
 )
 
 FULL = -1
+# A stretch with a bitmask for each key ends at each multiple of this. From there on, tiles that see
+# the same keys have the same stretches, wherever they began.
+SEAM = 256
+
+
+@inner
+def stretch_index(tile: Any, number: int) -> int:
+    """Where the stretch `number` of a tile, which is a record of `TILE_FIELDS`, is in the plan."""
+    if number < tile.own_before:
+        return tile.stretch + number
+    if number < tile.own_before + tile.borrowed:
+        return tile.borrowed_stretch + number - tile.own_before
+    return tile.stretch + number - tile.borrowed
 
 
 @inner

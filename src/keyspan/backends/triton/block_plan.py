@@ -18,7 +18,7 @@ import numpy as np
 
 from keyspan.backends.jit import entry, inner
 from keyspan.backends.plan import Plan, plan_of
-from keyspan.backends.plan.layout import FULL, TILE
+from keyspan.backends.plan.layout import FULL, SEAM, TILE, stretch_index
 from keyspan.mask.spans import Array, Spans
 
 ALL_ROWS = 0  # the index in `bitmasks` of the one with every bit set
@@ -45,11 +45,12 @@ class BlockPlan:
         self.tiles = batch * heads * math.ceil(q_len / TILE)
         self.columns = math.ceil(kv_len / TILE)
         # A stretch makes at most a ragged block at each end, and one run between them.
-        stretches = len(plan.stretches)
-        runs = np.empty(3 * stretches + len(plan.words) // TILE + 1, RUN_FIELDS)
-        bitmasks = np.empty(len(plan.words) + (2 * TILE + 1) * stretches + TILE + 1, np.int64)
+        stretches = int(plan.tiles["stretches"].sum())
+        planned_bitmasks = len(plan.bitmasks) + SEAM * int(plan.tiles["borrowed"].sum())
+        runs = np.empty(3 * stretches + planned_bitmasks // TILE + 1, RUN_FIELDS)
+        bitmasks = np.empty(planned_bitmasks + (2 * TILE + 1) * stretches + TILE + 1, np.int64)
         run_count, bitmask_count = _align(
-            plan.tiles, plan.stretches, plan.words, q_len, runs, bitmasks
+            plan.tiles, plan.stretches, plan.bitmasks, q_len, runs, bitmasks
         )
         self.runs = runs[:run_count].copy()
         self.bitmasks = bitmasks[:bitmask_count].copy()
@@ -120,7 +121,8 @@ def _align(
         height = min(TILE, q_len - tile % tiles_per_head * TILE)
         tile_rows = ~(-2 << (height - 1))  # the lowest `height` bits
         open_column = -1  # the column whose bitmasks are being written, if any
-        for stretch in stretches[tiles[tile].stretch : tiles[tile + 1].stretch]:
+        for number in range(tiles[tile].stretches):
+            stretch = stretches[stretch_index(tiles[tile], number)]
             key = stretch.key
             end = stretch.key + stretch.keys
             while key < end:
@@ -131,7 +133,9 @@ def _align(
 
                 # Whole columns whose keys share a bitmask become one run, however many they are.
                 if stretch.step == 0 and key % TILE == 0 and end - key >= TILE:
-                    bitmask = tile_rows if stretch.word == FULL else stretch_bitmasks[stretch.word]
+                    bitmask = (
+                        tile_rows if stretch.bitmask == FULL else stretch_bitmasks[stretch.bitmask]
+                    )
                     bitmasks[used.bitmasks] = bitmask
                     columns = (end - key) // TILE
                     _append_run(runs, used, tile, column, columns, np.int64(bitmask != tile_rows))
@@ -144,8 +148,8 @@ def _align(
                     bitmasks[used.bitmasks : used.bitmasks + TILE] = 0
                 stop = min(end, (column + 1) * TILE)
                 for j in range(key, stop):
-                    index = stretch.word + (j - stretch.key) * stretch.step
-                    bitmask = tile_rows if stretch.word == FULL else stretch_bitmasks[index]
+                    index = stretch.bitmask + (j - stretch.key) * stretch.step
+                    bitmask = tile_rows if stretch.bitmask == FULL else stretch_bitmasks[index]
                     bitmasks[used.bitmasks + j % TILE] = bitmask
                 key = stop
         if open_column >= 0:

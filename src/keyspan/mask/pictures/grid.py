@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keyspan.mask.spans import Array, Shared, Spans
+from keyspan.mask.spans import Array, Clipped, Shared, Spans, keys_before
 
 PANELS = 8  # the most pictures of one mask: a panel shows one sequence and head
 VISIBLE, HIDDEN, LEAK = (37, 99, 165), (226, 229, 233), (214, 39, 40)  # as RGB
@@ -26,6 +26,8 @@ def coverage(spans: Spans, panel: int, height: int, width: int) -> Array:
     edges = np.arange(width + 1) * kv_len // width
     if isinstance(spans, Shared):
         visible = _count_shared(spans.pool, spans.index[rows], bands, edges)
+    elif isinstance(spans, Clipped):
+        visible = _count_clipped(spans, rows, bands, edges)
     else:
         visible = _count_visible(spans, rows, bands, edges)
     return visible / np.outer(np.bincount(bands), np.diff(edges))
@@ -60,6 +62,16 @@ def _count_shared(pool: Spans, index: Array, bands: Array, edges: Array) -> Arra
         own = (start <= index) & (index < start + count)
         repeats = np.bincount(bands[own] * count + index[own] - start, minlength=height * count)
         visible += repeats.reshape(height, count) @ by_pool_row
+    return visible
+
+
+def _count_clipped(spans: Clipped, rows: slice, bands: Array, edges: Array) -> Array:
+    """Count as `_count_visible` does, without listing the spans."""
+    visible = np.zeros((bands[-1] + 1, len(edges) - 1))
+    for start in range(0, len(bands), _SHARED_ROWS_AT_ONCE):
+        own = bands[start : start + _SHARED_ROWS_AT_ONCE]
+        some = slice(rows.start + start, rows.start + start + len(own))
+        np.add.at(visible, own, np.diff(keys_before(spans, some, edges)))
     return visible
 
 

@@ -1,7 +1,14 @@
 """Spans, the half-open intervals of keys that each row sees: in NumPy, with no loop over rows."""
 
 from keyspan.mask.spans.algebra import complement, intersection, join, take, take_keys, union
-from keyspan.mask.spans.results import equal, key_counts, row_counts, to_dense, to_padded
+from keyspan.mask.spans.results import (
+    equal,
+    key_counts,
+    keys_before,
+    row_counts,
+    to_dense,
+    to_padded,
+)
 from keyspan.mask.spans.sources import (
     ancestors,
     between,
@@ -12,6 +19,7 @@ from keyspan.mask.spans.sources import (
 )
 from keyspan.mask.spans.store import (
     Array,
+    Clipped,
     Shape,
     Shared,
     Spans,
@@ -26,6 +34,7 @@ from keyspan.mask.spans.validation import parse
 
 __all__ = [
     "Array",
+    "Clipped",
     "Shape",
     "Shared",
     "Spans",
@@ -41,6 +50,7 @@ __all__ = [
     "intersection",
     "join",
     "key_counts",
+    "keys_before",
     "listed",
     "matching",
     "one_a_row",

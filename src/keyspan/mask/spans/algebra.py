@@ -9,18 +9,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from keyspan.mask.limits import check_shape
-from keyspan.mask.spans.line import merged, to_line
+from keyspan.mask.spans.line import merged
 from keyspan.mask.spans.sources import between
 from keyspan.mask.spans.store import (
     Array,
+    Clipped,
     Shared,
     Spans,
     allocate,
     clear_empty,
-    clear_rows,
+    clip,
     clipped,
     concatenate,
-    copy_runs,
+    cut_out,
     expand,
     from_rows,
     listed,
@@ -40,11 +41,19 @@ def intersection(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
         return _overlap(a, b, shape)
     if isinstance(a, Shared) and isinstance(b, Shared):
         return _pair_by_pair(a, b, shape)
+    for one, other in (a, b), (b, a):
+        if isinstance(one, Shared) and other.single:
+            return clip(expand(one, shape), expand(other, shape))
+        # Meet like with like first, so that shared rows stay shared.
+        if isinstance(one, Clipped) and isinstance(other, Shared | Clipped):
+            return intersection(intersection(one.unclipped, other, shape), one.bounds, shape)
+        if isinstance(one, Clipped):
+            return intersection(intersection(one.bounds, other, shape), one.unclipped, shape)
     few, many = (a, b) if a.count * b.rows <= b.count * a.rows else (b, a)
     rows = source_rows(many, shape)
     if isinstance(many, Shared):
         rows, many = many.index[rows], many.pool
-    return _cut_out(listed(expand(few, shape)), many, rows)
+    return cut_out(listed(expand(few, shape)), many, rows)
 
 
 def _overlap(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
@@ -64,38 +73,7 @@ def _pair_by_pair(a: Shared, b: Shared, shape: Sequence[int]) -> Spans:
     names = a_rows.astype(np.int64) * b.pool.rows + b_rows
     _, pairs, index = np.unique(names, return_index=True, return_inverse=True)
     few = listed(from_rows((1, 1, len(pairs), shape[3]), a.pool, a_rows[pairs]))
-    return from_rows(shape, _cut_out(few, b.pool, b_rows[pairs]), index)
-
-
-def _cut_out(few: Spans, many: Spans, rows: Array) -> Spans:
-    """Intersect each row `r` of `few` with row `rows[r]` of `many`.
-
-    Each span of `few` copies the run of spans that it overlaps, and trims the run's two ends.
-    """
-    first, counts = _overlapping(few, many, rows)
-    totals = np.add.reduceat(counts, few.first[:-1])
-    empty = np.flatnonzero(totals == 0)
-    fillers = few.first[empty]  # an empty row takes any one span, and clears it below
-    first[fillers] = 0
-    counts[fillers] = totals[empty] = 1
-    spans = allocate(few.shape, int(totals.sum()))
-    spans.first[1:] = totals.cumsum()
-    copy_runs(spans, many, first, counts)
-    live = counts > 0
-    tails = counts[live].cumsum() - 1
-    heads = tails - (counts[live] - 1)
-    spans.starts[heads] = np.maximum(spans.starts[heads], few.starts[live])
-    spans.ends[tails] = np.minimum(spans.ends[tails], few.ends[live])
-    clear_rows(spans, empty)
-    return spans
-
-
-def _overlapping(few: Spans, many: Spans, rows: Array) -> tuple[Array, Array]:
-    """Return the first span of `many` that each span of `few` overlaps, and how many it does."""
-    starts, ends = to_line(many)
-    origins = rows.astype(np.int64).repeat(few.first[1:] - few.first[:-1]) * (few.shape[3] + 1)
-    first = ends.searchsorted(origins + few.starts, "right")
-    return first, np.maximum(starts.searchsorted(origins + few.ends) - first, 0)
+    return from_rows(shape, cut_out(few, b.pool, b_rows[pairs]), index)
 
 
 def union(a: Spans, b: Spans, shape: Sequence[int]) -> Spans:
@@ -134,6 +112,8 @@ def take(spans: Spans, axis: int, index: Array) -> Spans:
 
 def take_keys(spans: Spans, index: Array | range) -> Spans:
     """Keep the keys in `index`, which rises."""
+    if isinstance(spans, Clipped):
+        return clip(take_keys(spans.unclipped, index), take_keys(spans.bounds, index))
     if isinstance(spans, Shared):
         return with_pool(spans, take_keys(spans.pool, index))
     rows = spans.shape[:3]

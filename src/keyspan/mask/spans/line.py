@@ -11,13 +11,6 @@ import numpy as np
 from keyspan.mask.spans.store import Array, Spans, allocate
 
 
-def to_line(spans: Spans) -> tuple[Array, Array]:
-    """Return the start and the end of each span on the line."""
-    origins = spans.owners()
-    origins *= spans.shape[3] + 1
-    return origins + spans.starts, np.add(origins, spans.ends, out=origins)
-
-
 def from_line(shape: Sequence[int], starts: Array, ends: Array) -> Spans:
     """Split spans on the line into rows. They must be sorted, and neither touch nor be empty."""
     rows = math.prod(shape[:3])

@@ -1,4 +1,4 @@
-"""How spans lie in memory: listed row by row, or shared among rows."""
+"""How spans lie in memory: listed row by row, shared among rows, or shared and then clipped."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ Shape = tuple[int, int, int, int]
 T = TypeVar("T")
 
 PIECE = 2**16  # spans that are worked on at once, where each needs several wide temporaries
-SHARED = -1  # the first number of an encoded `Shared`; that of listed spans is their batch
+SHARED, CLIPPED = -1, -2  # the first number of their encodings; listed spans start with their batch
 
 
 class Spans:
@@ -51,25 +51,47 @@ class Spans:
         return rows if self.single else rows.repeat(self.first[1:] - self.first[:-1])
 
 
-class Shared(Spans):
-    """Rows that repeat many spans, as under padding with holes: row `r` is `pool`'s `index[r]`.
+class _Unlisted(Spans):
+    """Spans in a shorter form. `first`, `starts` and `ends` are listed when first asked for."""
 
-    The algebra works on the pool. `first`, `starts` and `ends` are listed when first asked for.
-    `encoded` is `SHARED`, the shape, `index` and the encoded pool.
-    """
-
-    def __init__(self, shape: Sequence[int], pool: Spans, index: Array, count: int) -> None:
-        self.encoded = np.concatenate([(SHARED, *shape), index, pool.encoded], dtype=np.int32)
-        self.shape = tuple(self.encoded[1:5].tolist())
-        self.rows, self.count, self.single = len(index), count, False
-        self.index = self.encoded[5 : 5 + self.rows]
-        self.pool = Spans(self.encoded[5 + self.rows :])
+    def __init__(self, encoded: Array, count: int) -> None:
+        self.encoded = encoded
+        self.shape = tuple(encoded[1:5].tolist())
+        self.rows = math.prod(self.shape[:3])
+        self.count = count  # of the spans, if they were listed
+        self.single = False
         self._derived = {}
 
     def __getattr__(self, name: str) -> Array:
         if name not in ("first", "starts", "ends"):
             raise AttributeError(name)
         return getattr(self.cached(listed, lambda: listed(self)), name)
+
+
+class Shared(_Unlisted):
+    """Rows that repeat many spans, as under padding with holes: row `r` is `pool`'s `index[r]`.
+
+    The algebra works on the pool. `encoded` is `SHARED`, the shape, `index` and the encoded pool.
+    """
+
+    def __init__(self, shape: Sequence[int], pool: Spans, index: Array, count: int) -> None:
+        encoded = np.concatenate([(SHARED, *shape), index, pool.encoded], dtype=np.int32)
+        super().__init__(encoded, count)
+        self.index = encoded[5 : 5 + self.rows]
+        self.pool = Spans(encoded[5 + self.rows :])
+
+
+class Clipped(_Unlisted):
+    """Shared rows, each cut to one range of keys, as under padding with holes and a causal mask.
+
+    `bounds` has that range for each row. `encoded` is `CLIPPED` and the encodings of both.
+    """
+
+    def __init__(self, unclipped: Shared, bounds: Spans, count: int) -> None:
+        encoded = np.concatenate([(CLIPPED,), bounds.encoded, unclipped.encoded], dtype=np.int32)
+        super().__init__(encoded, count)
+        self.unclipped = unclipped
+        self.bounds = Spans(encoded[1 : 1 + len(bounds.encoded)])
 
 
 def fits(mask: Shape, target: Sequence[int]) -> bool:
@@ -146,6 +168,44 @@ def copy_runs(target: Spans, source: Spans, first: Array, counts: Array) -> None
         done = piece.stop
 
 
+def to_line(spans: Spans) -> tuple[Array, Array]:
+    """Return the start and the end of each span on the line that `line` describes."""
+    origins = spans.owners()
+    origins *= spans.shape[3] + 1
+    return origins + spans.starts, np.add(origins, spans.ends, out=origins)
+
+
+def cut_out(few: Spans, many: Spans, rows: Array) -> Spans:
+    """Intersect each row `r` of `few` with row `rows[r]` of `many`.
+
+    Each span of `few` copies the run of spans that it overlaps, and trims the run's two ends.
+    """
+    first, counts = _overlapping(few, many, rows)
+    totals = np.add.reduceat(counts, few.first[:-1])
+    empty = np.flatnonzero(totals == 0)
+    fillers = few.first[empty]  # an empty row takes any one span, and clears it below
+    first[fillers] = 0
+    counts[fillers] = totals[empty] = 1
+    spans = allocate(few.shape, int(totals.sum()))
+    spans.first[1:] = totals.cumsum()
+    copy_runs(spans, many, first, counts)
+    live = counts > 0
+    tails = counts[live].cumsum() - 1
+    heads = tails - (counts[live] - 1)
+    spans.starts[heads] = np.maximum(spans.starts[heads], few.starts[live])
+    spans.ends[tails] = np.minimum(spans.ends[tails], few.ends[live])
+    clear_rows(spans, empty)
+    return spans
+
+
+def _overlapping(few: Spans, many: Spans, rows: Array) -> tuple[Array, Array]:
+    """Return the first span of `many` that each span of `few` overlaps, and how many it does."""
+    starts, ends = to_line(many)
+    origins = rows.astype(np.int64).repeat(few.first[1:] - few.first[:-1]) * (few.shape[3] + 1)
+    first = ends.searchsorted(origins + few.starts, "right")
+    return first, np.maximum(starts.searchsorted(origins + few.ends) - first, 0)
+
+
 def _list_rows(shape: Sequence[int], pool: Spans, index: Array) -> Spans:
     """Write out the spans of the rows `index` of `pool`."""
     if pool.single:
@@ -169,18 +229,36 @@ def from_rows(shape: Sequence[int], source: Spans, index: Array) -> Spans:
 
     The rows are shared if that saves half of the memory.
     """
+    if isinstance(source, Clipped):
+        unclipped = from_rows(shape, source.unclipped, index)
+        return clip(unclipped, from_rows(shape, source.bounds, index))
     if isinstance(source, Shared):
         index, source = source.index[index], source.pool
     if not source.single:
         count = int(row_sizes(source, index).sum())
-        check_spans(count)
         if count > len(index) + len(source.encoded):
             return Shared(shape, source, index, count)
     return _list_rows(shape, source, index)
 
 
+def clip(spans: Spans, bounds: Spans) -> Spans:
+    """Cut each row of `spans` to the one span that it has in `bounds`, which has the same shape.
+
+    Shared rows stay shared if that saves half of the memory.
+    """
+    if not isinstance(spans, Shared):
+        return cut_out(bounds, spans, np.arange(spans.rows))
+    _, counts = _overlapping(bounds, spans.pool, spans.index)
+    count = int(np.maximum(counts, 1).sum())
+    if count > len(bounds.encoded) + len(spans.encoded):
+        return Clipped(spans, bounds, count)
+    return cut_out(bounds, spans.pool, spans.index)
+
+
 def listed(spans: Spans) -> Spans:
     """Return the same cells with every row's spans written out."""
+    if isinstance(spans, Clipped):
+        return cut_out(spans.bounds, spans.unclipped.pool, spans.unclipped.index)
     return _list_rows(spans.shape, spans.pool, spans.index) if isinstance(spans, Shared) else spans
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keyspan.mask.limits import check_shape
-from keyspan.mask.spans.store import SHARED, Array, Spans, from_rows
+from keyspan.mask.spans.store import CLIPPED, SHARED, Array, Spans, clip, from_rows
 
 
 def _require(sound: Any, fault: str) -> None:
@@ -18,6 +18,8 @@ def parse(encoded: Array) -> Spans:
     """Return a checked copy of the spans that an int32 array encodes."""
     _require(encoded.ndim == 1, "it is not a vector")
     encoded = encoded.copy()
+    if len(encoded) and encoded[0] == CLIPPED:
+        return _clipped(encoded[1:])
     return _shared(encoded[1:]) if len(encoded) and encoded[0] == SHARED else _listed(encoded)
 
 
@@ -27,6 +29,14 @@ def _shape(encoded: Array) -> list[int]:
     _require(math.prod(shape[:3]) + 5 <= len(encoded), "it is too short")
     check_shape(shape)
     return shape
+
+
+def _clipped(encoded: Array) -> Spans:
+    bounds_end = 5 + 3 * math.prod(_shape(encoded)[:3])  # with one span a row
+    _require(bounds_end < len(encoded) and encoded[bounds_end] == SHARED, "its rows are missing")
+    bounds, unclipped = _listed(encoded[:bounds_end]), _shared(encoded[bounds_end + 1 :])
+    _require(bounds.shape == unclipped.shape, "its parts differ in shape")
+    return clip(unclipped, bounds)
 
 
 def _shared(encoded: Array) -> Spans:
