@@ -24,10 +24,11 @@ import keyspan as ks
 from keyspan.backends import triton as backend
 from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, unfused
 from keyspan.mask.core import spans_of
+from keyspan.score.tracing import trace
 
 # sm_80's code also runs on sm_86 and sm_89, which have 99 KiB where it has 163.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-FEATURES = ("none", "bool_mask", "key_bias", "all")
+FEATURES = ("none", "bool_mask", "alibi", "relative_bias", "key_bias", "all")
 
 # The targets, for sm_90, 16 bits, head dims 64 and 128, and no feature but the mask. They
 # apply to first launches: a NaN-safe launch enters its loops only where a result was not finite.
@@ -100,7 +101,7 @@ def compile_instead_of_launching(arch):
     return compiled
 
 
-def run_passes(q, k, mask, features="none"):
+def run_passes(q, k, mask, features="none", score_mod=None):
     """Launch the forward pass and, for more than one query, the backward pass."""
     bias = sinks = seed = None
     featured = features in ("key_bias", "all")
@@ -119,8 +120,14 @@ def run_passes(q, k, mask, features="none"):
         softcap=5.0 if featured else 0.0,
         dropout=0.1 if featured else 0.0,
     )
+    if features in ("alibi", "relative_bias"):
+        weights = torch.zeros(q.shape[1]) if features == "alibi" else torch.zeros(q.shape[1], 9)
+        score_mod = getattr(ks, features)(weights, q.shape[2], k.shape[2])
+    if score_mod is not None:
+        traced = trace(score_mod, torch.float32, q.device)
+        problem = problem._replace(**{f"score_{name}": x for name, x in traced._asdict().items()})
     per_row = torch.zeros(q.shape[:3])
-    out = q.float() if unfused(q, k, bias, seed) else q
+    out = q.float() if unfused(problem) else q
     result = Result(out=out, row_max=per_row, row_sum=per_row)
     backend.forward(problem, result)
     if q.shape[2] > 1:

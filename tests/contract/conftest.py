@@ -68,8 +68,6 @@ def attend(backend, device):
     def call(*arguments, **options):
         if call.is_sdpa and any(name in options for name in BEYOND_SDPA):
             pytest.skip("PyTorch's kernels lack a feature of this call")
-        if backend == "triton" and options.get("score_mod"):
-            pytest.skip("the Triton kernels take no score function")
         options = {"backend": backend.split()[0]} | {
             name: move(x, device) for name, x in options.items()
         }

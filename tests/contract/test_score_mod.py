@@ -31,7 +31,7 @@ def reading(function, make):
 @pytest.fixture
 def trains(backend):
     if backend == "triton":
-        pytest.skip("a function that reads a trained tensor runs on portable")
+        pytest.skip("the backward pass of a function that reads a trained tensor runs on portable")
 
 
 def assert_matches(attend, make, tensors, **options):

@@ -11,7 +11,7 @@ from keyspan.backends import devices, reference
 from keyspan.backends.contract import Problem, Result, sum_dtype
 from keyspan.functional import checks, dense, sharded
 from keyspan.functional.attention_op import attention_forward
-from keyspan.functional.choice import backend_for_score_mod, choose_backend
+from keyspan.functional.choice import choose_backend
 from keyspan.functional.on_sdpa import attention_on_sdpa
 from keyspan.functional.softmax import masked_softmax
 from keyspan.mask.core import Mask, operand_of
@@ -85,7 +85,6 @@ def attention(
     if score_mod is not None:
         dtype = widest_float(q.device) if backend == "reference" else sum_dtype(q.dtype)
         problem = _with_score_mod(problem, score_mod, dtype, sharding)
-        backend = backend_for_score_mod(backend, problem.score_tensors)
     if sharding is None:
         return _solve(problem, mask, backend, return_lse)
     local = _solve(

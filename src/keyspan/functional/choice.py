@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -103,13 +103,6 @@ def choose_backend(name: str | None, q: Tensor, v: Tensor, beyond_sdpa: str | No
     if obstacle:
         raise ValueError(f'backend="{name}" {obstacle}. Pass backend=None or "portable".')
     return name
-
-
-def backend_for_score_mod(name: str, tensors: Sequence[Tensor]) -> str:
-    """Return the back end that takes over from `name`, for a function that reads `tensors`."""
-    if name == "triton":
-        raise ValueError('backend="triton" cannot take score_mod. Pass backend=None or "portable".')
-    return "portable" if name == CHECKED_TRITON else name
 
 
 def _check_name(name: Any) -> None:

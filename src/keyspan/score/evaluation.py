@@ -135,6 +135,17 @@ def modify(
     return torch.where(visible, result.to(scores.dtype).expand_as(scores), -math.inf)
 
 
+def defined_cells(score_mod: ScoreMod, scores: Tensor) -> Tensor:
+    """Which cells of whole scores have no fault, and a result that is finite or `-inf`."""
+    form = form_of(score_mod.record)
+    inputs = _inputs(scores, all_positions(scores))
+    result, *faults = _evaluate([form.result, *form.faults], score_mod, inputs)
+    defined = (result < math.inf).expand_as(scores)
+    for fault in faults:
+        defined = defined & ~fault
+    return defined
+
+
 def visible_after(score_mod: ScoreMod, scores: Tensor, visible: Tensor) -> Tensor:
     """Which of the `visible` cells of whole scores the function does not hide."""
     detached = score_mod._replace(tensors=[x.detach() for x in score_mod.tensors])

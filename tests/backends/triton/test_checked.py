@@ -49,6 +49,24 @@ def test_sound_kernels_are_tried_once_and_then_serve(draw, monkeypatch):
     assert trials.call_count == 2  # one for each pass
 
 
+def test_a_trial_hides_the_cells_in_which_a_score_function_is_not_defined(draw, monkeypatch):
+    """The table ends with the call's keys, and the logarithm is NaN for the hidden ones."""
+    monkeypatch.setattr(checked, "portable", None)
+    table = torch.randn(40)
+
+    def score_mod(score, batch, head, row, key):
+        return score * table[key] + (30.5 - key).log()
+
+    mask = ks.valid_lengths(30, 1, 40)
+    assert_matches_reference(ks.attention, draw(1, 1, 1, 40, 16), mask=mask, score_mod=score_mod)
+
+
+def test_a_trial_allows_for_the_rounding_of_large_scores(draw, monkeypatch):
+    monkeypatch.setattr(checked, "portable", None)
+    far_away = ks.alibi([0.5], 1, 40, offset=100_000)
+    ks.attention(**draw(1, 1, 1, 40, 16, dtype=torch.float32), score_mod=far_away)
+
+
 def test_a_trial_leaves_the_callers_state_alone(draw, monkeypatch):
     monkeypatch.setattr(checked, "portable", None)
     tensors = draw(1, 1, 1, 20, 16)
@@ -125,9 +143,8 @@ def test_a_trial_launches_the_compiled_kernels_of_its_call(monkeypatch, seed):
     if seed % 4 == 0:
         heads, kv_heads = random.Random(seed).choice([(16, 16), (32, 8), (32, 2), (48, 1), (9, 3)])
         tensors = qkv(2, heads, 3, 5, 8, torch.float16, kv_heads)
+        options["score_mod"] = None
     with warnings.catch_warnings(action="error"):
-        results(
-            ks.attention, tensors, **options | {"mask": None, "return_lse": True, "score_mod": None}
-        )
+        results(ks.attention, tensors, **options | {"mask": None, "return_lse": True})
     assert launches["call"]
     assert launches["call"] <= launches["trial"]

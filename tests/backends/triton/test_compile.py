@@ -40,9 +40,31 @@ def count_compilations():
     assert len(compiled) == len(KERNELS), [binary.name for binary, _ in compiled.values()]
 
 
+def count_score_mod_compilations():
+    """A function with every operation compiles, and its new tensors and numbers compile nothing."""
+    compiled = compile_instead_of_launching(90)
+    q = torch.zeros(1, 2, 1, 16, dtype=torch.float16)
+    for n, gain in [(1, 1.0), (16, 0.0), (2**40, -2.5)]:
+        table = torch.randn(3, 4 + n % 7, dtype=torch.bfloat16)[1:, :: 1 + n % 3]
+        flags = torch.ones(n % 5 + 1, dtype=torch.bool)
+
+        def score_mod(s, b, h, i, j, n=n, gain=gain, table=table, flags=flags):
+            whole = ((j - i) // n % 3).int() ** 2 & ~(-j).abs() ^ b | h.maximum(j)
+            x = (s.sin() + s.cos() * gain - table[h, whole]).minimum(s.tanh() / s.exp().sqrt())
+            x = x.exp2().log().sigmoid() ** gain + (s // gain).half() + (s.double() % n).sqrt()
+            return torch.where(~flags[j] | (x <= s) & x.bool(), -x, -torch.inf)
+
+        run_passes(q, q, ks.full(1, 1), score_mod=score_mod)
+    assert len(compiled) == 2, [binary.name for binary, _ in compiled.values()]
+
+
 def run_compiled(code):
-    """In a process of its own, since this one may have Triton's interpreter on."""
-    run_python(f"from {__name__} import *\n{code}", cpu_seconds=300, env={"TRITON_INTERPRET": "0"})
+    """In a process of its own, since this one may have Triton's interpreter on.
+
+    The assembler's optimiser takes most of the time, and changes nothing that these tests check.
+    """
+    settings = {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1"}
+    run_python(f"from {__name__} import *\n{code}", cpu_seconds=300, env=settings)
 
 
 @pytest.mark.parametrize(
@@ -54,3 +76,7 @@ def test_kernels_compile_and_fit(case):
 
 def test_new_masks_and_lengths_compile_nothing():
     run_compiled("count_compilations()")
+
+
+def test_new_values_of_a_score_function_compile_nothing():
+    run_compiled("count_score_mod_compilations()")

@@ -1,10 +1,12 @@
 """Triton kernels for NVIDIA GPUs.
 
-`launch` turns a call into launches of `forward_kernels` and `backward_kernels`, cut as `configs`
-says. The kernels address tensors through `blocks`, and share the arithmetic of `scores` and
-`nan_safe`. They read the mask from `tables`, which hold a `block_plan` and its `column_tree`, or
-what `bool_masks` plans on the device. `checked` is this back end as a default: it first checks the
-kernels on the user's device.
+launch              turns a call into launches, which `configs` sizes
+checked             this back end as a default: it first tries the kernels on the user's device
+forward_kernels,    the two passes. They address tensors through `blocks`, and share the
+backward_kernels    arithmetic of `scores`, `nan_safe` and `elementwise`
+score_mods          generates a Triton function from a score function
+tables              the mask as the kernels read it: a `block_plan` and its `column_tree`, or
+                    what `bool_masks` plans on the device
 """
 
 from keyspan.backends.triton.launch import backward, forward

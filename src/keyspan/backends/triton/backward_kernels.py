@@ -6,13 +6,13 @@ Each kernel computes the weights of its blocks again, from the saved `row_max` a
     probs = p * inv_sum * keep
     d_probs = d_out @ vᵀ
     d_scores = probs * d_probs - p * (inv_sum * delta - d_row_sum)
-    d_qk = d_scores * (the derivative of block_scores)
+    d_bias, d_qk = scores_backward(d_scores)
 
     kernel      a program owns      and sums                    over
     queries     a block of rows     d_q += d_qk @ k             the runs of its tile
     keys        a block of keys     d_k += d_qkᵀ @ q            the tiles of its column, in each
                                     d_v += probsᵀ @ d_out       query head that reads them
-    bias        a block of cells    d_bias += d_scores          the heads that share the block
+    bias        a block of cells    d_bias                      the heads that share the block
 
 `queries_kernel` runs first, since it also writes `delta` for the others. There is no scratch: each
 sum stays in registers until it is complete. The first two kernels are each followed by the second
@@ -38,6 +38,7 @@ from keyspan.backends.triton.blocks import (
     rows_by_keys,
     store_vectors,
 )
+from keyspan.backends.triton.elementwise import exp
 from keyspan.backends.triton.forward_kernels import row_offsets, rows_of_program
 from keyspan.backends.triton.nan_safe import add_weighted, all_finite, flag_pointer
 from keyspan.backends.triton.scores import (
@@ -45,7 +46,7 @@ from keyspan.backends.triton.scores import (
     block_scores,
     dot,
     dropout_factors,
-    exp,
+    scores_backward,
 )
 from keyspan.backends.triton.tables import (
     TILE,
@@ -95,10 +96,15 @@ class LoadedKeys(NamedTuple):
 
 
 class BlockGradients(NamedTuple):
-    """The matrices of one block. A hidden cell holds 0, or NaN if an input was not finite."""
+    """The matrices of one block.
+
+    A hidden cell of `probs` or `d_qk` holds 0, or NaN if an input was not finite. In the other two
+    it is always 0, since no second launch mends their sums.
+    """
 
     probs: tl.tensor
-    d_scores: tl.tensor  # always 0 where hidden, since no second launch mends its sums
+    d_scores: tl.tensor
+    d_bias: tl.tensor
     d_qk: tl.tensor  # without the factor `scale`, which is applied once to each finished sum
     visible: tl.tensor
 
@@ -152,6 +158,7 @@ def _block_gradients(
     visible: tl.tensor,
     rows: LoadedRows,
     keys: LoadedKeys,
+    CONFIG: tl.constexpr,
     MASKED: tl.constexpr,
     KEY_AXIS: tl.constexpr,
 ) -> BlockGradients:
@@ -162,13 +169,18 @@ def _block_gradients(
     else:
         qk = dot(rows.q, tl.trans(keys.k))
         d_probs = dot(rows.d_out, tl.trans(keys.v))
-    scored = block_scores(operands, block, qk, visible, MASKED)
+    scored = block_scores(operands, block, qk, visible, CONFIG, MASKED)
     p = exp(scored.scores - tl.expand_dims(rows.row_max, KEY_AXIS))
     probs = p * tl.expand_dims(rows.inv_sum, KEY_AXIS) * dropout_factors(operands, block)
     d_scores = probs * d_probs - p * tl.expand_dims(rows.baseline, KEY_AXIS)
-    d_qk = d_scores * scored.derivative
-    d_scores = tl.where(scored.visible, d_scores, 0.0)
-    return BlockGradients(probs=probs, d_scores=d_scores, d_qk=d_qk, visible=scored.visible)
+    d_bias, d_qk = scores_backward(operands, scored, d_scores)
+    return BlockGradients(
+        probs=probs,
+        d_scores=tl.where(scored.visible, d_scores, 0.0),
+        d_bias=tl.where(scored.visible, d_bias, 0.0),
+        d_qk=d_qk,
+        visible=scored.visible,
+    )
 
 
 @triton.jit
@@ -193,7 +205,7 @@ def _sum_over_run(
         visible = visible_cells(plan, run, block, MASKED)
         loaded_keys = _load_keys(operands, keys, CONFIG)
         gradients = _block_gradients(
-            operands, block, visible, loaded_rows, loaded_keys, MASKED, KEY_AXIS=1
+            operands, block, visible, loaded_rows, loaded_keys, CONFIG, MASKED, KEY_AXIS=1
         )
         if len(acc.shape) == 1:
             acc += tl.sum(gradients.d_scores, 1)
@@ -317,12 +329,12 @@ def _sum_over_tiles(
         visible = visible_cells(plan, entry, block, MASKED)
         loaded = _load_rows(operands, plan, inputs, rows, CONFIG)
         gradients = _block_gradients(
-            operands, block, visible, loaded, task.loaded, MASKED, KEY_AXIS=0
+            operands, block, visible, loaded, task.loaded, CONFIG, MASKED, KEY_AXIS=0
         )
         d_v = add_weighted(d_v, gradients.probs, loaded.d_out, gradients.visible, CONFIG.nan_safe)
         d_k = add_weighted(d_k, gradients.d_qk, loaded.q, gradients.visible, CONFIG.nan_safe)
         if operands.bias is not None:
-            d_bias += tl.sum(gradients.d_scores, 1)
+            d_bias += tl.sum(gradients.d_bias, 1)
     return KeyGradients(d_k=d_k, d_v=d_v, d_bias=d_bias)
 
 
@@ -464,9 +476,9 @@ def bias_kernel(
             loaded_rows = _load_rows(operands, plan, inputs, rows, CONFIG)
             loaded_keys = _load_keys(operands, keys, CONFIG)
             gradients = _block_gradients(
-                operands, block, visible, loaded_rows, loaded_keys, MASKED=True, KEY_AXIS=1
+                operands, block, visible, loaded_rows, loaded_keys, CONFIG, MASKED=True, KEY_AXIS=1
             )
-            acc += gradients.d_scores
+            acc += gradients.d_bias
 
     bias_block = rows_by_keys(
         consecutive(bias_batch, bias_head, first_row, plan.q_len, CONFIG.rows),

@@ -49,7 +49,9 @@ class BlockPositions(NamedTuple):
     head: tl.tensor
     row: tl.tensor
     key: tl.tensor
-    in_bounds: tl.tensor
+    row_in_bounds: tl.tensor
+    key_in_bounds: tl.tensor
+    in_bounds: tl.tensor  # both
 
 
 def broadcast_strides(x: Tensor) -> list[int]:
@@ -100,6 +102,8 @@ def rows_by_keys(rows: Positions, keys: Positions) -> BlockPositions:
         head=rows.head[:, None] if len(rows.head.shape) == 1 else rows.head,
         row=(rows.first + rows.offsets)[:, None],
         key=(keys.first + keys.offsets)[None, :],
+        row_in_bounds=rows.in_bounds[:, None],
+        key_in_bounds=keys.in_bounds[None, :],
         in_bounds=rows.in_bounds[:, None] & keys.in_bounds[None, :],
     )
 
@@ -112,6 +116,8 @@ def keys_by_rows(rows: Positions, keys: Positions) -> BlockPositions:
         head=rows.head,
         row=(rows.first + rows.offsets)[None, :],
         key=(keys.first + keys.offsets)[:, None],
+        row_in_bounds=rows.in_bounds[None, :],
+        key_in_bounds=keys.in_bounds[:, None],
         in_bounds=rows.in_bounds[None, :] & keys.in_bounds[:, None],
     )
 

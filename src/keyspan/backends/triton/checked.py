@@ -5,6 +5,9 @@ address and each integer argument is a multiple of 16. The first call of each su
 a *trial*: small random tensors that make Triton choose the same compiled kernels. The trial must
 match the float64 reference, and hidden NaN must change none of its bits. If it fails, or the
 kernels cannot be compiled, calls of that kind run on the portable back end.
+
+A trial takes the call's own score function, with its tensors and numbers, and hides the cells in
+which that is not defined.
 """
 
 import math
@@ -16,11 +19,13 @@ import torch
 from torch import Tensor
 
 from keyspan.backends import dropout, portable, reference
-from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, score_mod_of
 from keyspan.backends.triton import launch
 from keyspan.backends.triton.blocks import broadcast_strides
 from keyspan.backends.triton.configs import is_decoding
 from keyspan.mask import spans
+from keyspan.score.evaluation import defined_cells
+from keyspan.score.form import ScoreMod
 
 _ALIGNMENT = 16
 _OTHER = 2  # stands for every integer that is neither 1 nor a multiple of `_ALIGNMENT`
@@ -32,6 +37,7 @@ _HIDDEN_KEY, _BLIND_ROW = 10, 5
 
 # The largest error, as a share of the largest number in a result.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_SCORE_ULPS = 4
 
 
 class _TensorKind(NamedTuple):
@@ -50,6 +56,8 @@ class _Trial(NamedTuple):
     tensors: tuple[tuple[str, _TensorKind], ...]
     softcap: float
     dropout: float
+    score_record: str
+    partly_defined: bool  # whether the function is from a call shorter than the trial
 
 
 _verdicts: dict[_Trial, bool] = {}
@@ -66,7 +74,8 @@ def backward(
     problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
 ) -> None:
     """Fill in `gradients`, as `contract` describes."""
-    backend = launch if matches_reference(problem, result, d_result, gradients) else portable
+    on_kernels = not d_result.trained and matches_reference(problem, result, d_result, gradients)
+    backend = launch if on_kernels else portable
     backend.backward(problem, result, d_result, gradients)
 
 
@@ -82,7 +91,7 @@ def matches_reference(
     """
     trial = _trial_for(problem, result, d_result, gradients)
     if trial not in _verdicts:
-        failure = _failure_of(trial)
+        failure = _failure_of(trial, score_mod_of(problem))
         _verdicts[trial] = failure is None
         if failure is not None and trial.device not in _warned_devices:
             _warned_devices.add(trial.device)
@@ -148,12 +157,15 @@ def _trial_for(
         if gradients.bias is not None:
             tensors["d_bias"] = gradients.bias, _broadcast_like(gradients.bias, cells)
 
+    is_shorter = q_len < rows[2] or problem.k.shape[2] < keys[2]
     round_threshold = dropout.threshold(problem.dropout) % _ALIGNMENT == 0
     return _Trial(
         device=problem.q.device,
         tensors=tuple((name, _tensor_kind(x, shape)) for name, (x, shape) in tensors.items()),
         softcap=2.0 if problem.softcap else 0.0,
         dropout=0.0 if problem.seed is None else 0.25 if round_threshold else 0.1,
+        score_record=problem.score_record,
+        partly_defined=bool(problem.score_record) and is_shorter,
     )
 
 
@@ -162,16 +174,18 @@ def _broadcast_like(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size if own > 1 else 1 for own, size in zip(x.shape, shape, strict=True))
 
 
-def _failure_of(trial: _Trial) -> Exception | None:
+def _failure_of(trial: _Trial, score_mod: ScoreMod | None) -> Exception | None:
     """Run a trial, and return what went wrong.
 
     It runs in a new thread, which has none of the caller's autograd mode, autocast or tracers.
     """
+    if score_mod is not None:  # only the caller's stream is sure to have written these
+        score_mod = score_mod._replace(tensors=[x.detach().cpu() for x in score_mod.tensors])
     failures: list[Exception] = []
 
     def run() -> None:
         try:
-            _run(trial)
+            _run(trial, score_mod)
         except Exception as error:  # a compiler that is missing or broken can raise anything
             failures.append(error)
 
@@ -181,7 +195,7 @@ def _failure_of(trial: _Trial) -> Exception | None:
     return failures[0] if failures else None
 
 
-def _run(trial: _Trial) -> None:
+def _run(trial: _Trial, score_mod: ScoreMod | None) -> None:
     """Raise unless the kernels pass the trial."""
     kinds = dict(trial.tensors)
     generator = torch.Generator().manual_seed(0)
@@ -193,13 +207,16 @@ def _run(trial: _Trial) -> None:
     values["mask"] = torch.ones(1, 1, q_len, kv_len, dtype=torch.bool).tril(kv_len - q_len)
     values["mask"][..., _HIDDEN_KEY] = False
     values["mask"][:, :, _BLIND_ROW : _BLIND_ROW + 1] = False
+    if score_mod is not None:
+        given, _ = reference.scores(_problem_of(trial, None, values), torch.float32)
+        values["mask"] &= defined_cells(score_mod, given).all((0, 1))
 
-    expected = _by_reference(trial, values)
-    computed = _by_kernels(trial, values)
+    expected = _by_reference(trial, score_mod, values)
+    computed = _by_kernels(trial, score_mod, values)
+    # A score function may make scores so large that their rounding to float32 shows.
+    score_error = _SCORE_ULPS * torch.finfo(torch.float32).eps * _size(expected["lse"])
     for name, exact in expected.items():
-        # `lse` is -inf where a row sees nothing.
-        size = max(1.0, exact.nan_to_num(0, 0, 0).abs().max().item())
-        tolerance = _TOLERANCE[kinds["q"].dtype] * size
+        tolerance = (_TOLERANCE[kinds["q"].dtype] + score_error) * _size(exact)
         if not torch.allclose(computed[name].double(), exact, rtol=0, atol=tolerance):
             raise ArithmeticError(f"{name} differs from the reference.")
 
@@ -207,14 +224,19 @@ def _run(trial: _Trial) -> None:
         values[name][:, :, _HIDDEN_KEY] = math.nan
     for name in values.keys() & {"q", "d_out"}:
         values[name][:, :, _BLIND_ROW : _BLIND_ROW + 1] = math.nan
-    for name, poisoned in _by_kernels(trial, values).items():
+    for name, poisoned in _by_kernels(trial, score_mod, values).items():
         if not torch.equal(poisoned, computed[name]):
             raise ArithmeticError(f"a hidden NaN changed {name}.")
 
 
-def _problem_of(trial: _Trial, tensors: dict[str, Tensor]) -> Problem:
+def _size(x: Tensor) -> float:
+    """Return the largest finite magnitude in `x`, and at least 1."""
+    return max(1.0, x.nan_to_num(0, 0, 0).abs().max().item())
+
+
+def _problem_of(trial: _Trial, score_mod: ScoreMod | None, tensors: dict[str, Tensor]) -> Problem:
     q = tensors["q"]
-    return Problem(
+    problem = Problem(
         q=q,
         k=tensors["k"],
         v=tensors["v"],
@@ -226,9 +248,20 @@ def _problem_of(trial: _Trial, tensors: dict[str, Tensor]) -> Problem:
         softcap=trial.softcap,
         dropout=trial.dropout,
     )
+    if score_mod is None:
+        return problem
+    return problem._replace(
+        score_record=score_mod.record,
+        # Autograd could not save an inference tensor, but it can save a copy of one.
+        score_tensors=[x.to(q.device, copy=True) for x in score_mod.tensors],
+        score_floats=score_mod.floats,
+        score_ints=score_mod.ints,
+    )
 
 
-def _by_reference(trial: _Trial, values: dict[str, Tensor]) -> dict[str, Tensor]:
+def _by_reference(
+    trial: _Trial, score_mod: ScoreMod | None, values: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """Compute a trial's results by name, on the host and in float64."""
     exact = {name: x.double() if x.is_floating_point() else x for name, x in values.items()}
     leaves = {
@@ -236,19 +269,23 @@ def _by_reference(trial: _Trial, values: dict[str, Tensor]) -> dict[str, Tensor]
         for name in ("q", "k", "v", "bias")
         if f"d_{name}" in values
     }
-    out, lse = reference.attention(_problem_of(trial, exact))
+    out, lse = reference.attention(_problem_of(trial, score_mod, exact))
     results = {"out": out.detach(), "lse": lse.detach()}
     if leaves:
         d_lse = exact.get("d_lse", torch.zeros_like(lse))
-        gradients = torch.autograd.grad((out, lse), list(leaves.values()), (exact["d_out"], d_lse))
+        gradients = torch.autograd.grad(
+            (out, lse), list(leaves.values()), (exact["d_out"], d_lse), materialize_grads=True
+        )
         results |= zip(leaves, gradients, strict=True)
     return results
 
 
-def _by_kernels(trial: _Trial, values: dict[str, Tensor]) -> dict[str, Tensor]:
+def _by_kernels(
+    trial: _Trial, score_mod: ScoreMod | None, values: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """Compute a trial's results by name with the kernels, and bring them to the host."""
     tensors = {name: _empty(kind, trial.device).copy_(values[name]) for name, kind in trial.tensors}
-    problem = _problem_of(trial, {"mask": values["mask"]} | tensors)
+    problem = _problem_of(trial, score_mod, {"mask": values["mask"]} | tensors)
     if "mask" not in tensors:
         problem = problem._replace(mask=spans.from_dense(values["mask"].numpy()))
     row_max = problem.q.new_empty(problem.q.shape[:3], dtype=torch.float32)

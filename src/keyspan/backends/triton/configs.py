@@ -1,9 +1,10 @@
 """How each kernel cuts its work. It depends on the dtype and the head dims, never on a length."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from keyspan.backends.contract import Problem, unfused
+from keyspan.backends.contract import Problem, score_mod_of, unfused
 from keyspan.backends.triton.blocks import padded
+from keyspan.backends.triton.score_mods import function_of, gathers_for_each_cell
 
 _DECODE_ROWS = 16
 
@@ -39,6 +40,7 @@ class KernelConfig(NamedTuple):
     dim: int
     v_dim: int
     unfused: bool  # whether the contract's rule for rows with few keys applies
+    score_mod: Any  # a generated Triton function, or `None`
     nan_safe: bool  # whether this is the second launch
 
 
@@ -52,6 +54,9 @@ def config_for(kernel: str, problem: Problem) -> KernelConfig:
     dim, v_dim = problem.q.shape[3], problem.v.shape[3]
     widest = padded(max(64, dim, v_dim))
     rows, keys, warps, stages = _BLOCK_SIZES[kernel][problem.q.itemsize][widest]
+    score_mod = score_mod_of(problem)
+    if score_mod and gathers_for_each_cell(score_mod.record):
+        stages = 1  # Triton would keep each such read in shared memory, once for each stage
     return KernelConfig(
         rows=rows,
         keys=keys,
@@ -60,6 +65,7 @@ def config_for(kernel: str, problem: Problem) -> KernelConfig:
         dim=dim,
         v_dim=v_dim,
         unfused=unfused(problem),
+        score_mod=function_of(score_mod) if score_mod else None,
         nan_safe=False,
     )
 

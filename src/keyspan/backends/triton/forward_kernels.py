@@ -38,13 +38,13 @@ from keyspan.backends.triton.blocks import (
     rows_by_keys,
     store_vectors,
 )
+from keyspan.backends.triton.elementwise import exp
 from keyspan.backends.triton.nan_safe import add_weighted, all_finite, flag_pointer
 from keyspan.backends.triton.scores import (
     Operands,
     block_scores,
     dot,
     dropout_factors,
-    exp,
 )
 from keyspan.backends.triton.tables import (
     PlanTable,
@@ -130,7 +130,7 @@ def _attend_to_run(
         block = rows_by_keys(rows, keys)
         visible = visible_cells(plan, run, block, MASKED)
         k = load_vectors(operands.k, keys, CONFIG.dim)
-        scored = block_scores(operands, block, dot(q, tl.trans(k)), visible, MASKED)
+        scored = block_scores(operands, block, dot(q, tl.trans(k)), visible, CONFIG, MASKED)
 
         new_max = tl.maximum(row_max, tl.max(scored.scores, 1))
         p = exp(scored.scores - new_max[:, None])

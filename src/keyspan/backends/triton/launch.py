@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.backends import dropout
-from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
+from keyspan.backends import dropout, portable
+from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient, score_mod_of
 from keyspan.backends.triton.backward_kernels import (
     BackwardInputs,
     bias_kernel,
@@ -24,6 +24,7 @@ from keyspan.backends.triton.forward_kernels import (
     join_kernel,
     split_scratch_size,
 )
+from keyspan.backends.triton.score_mods import arguments_of, raise_if_faulty
 from keyspan.backends.triton.scores import Operands
 from keyspan.backends.triton.tables import plan_table_of, tree_table_of
 from keyspan.mask import spans
@@ -45,6 +46,9 @@ def backward(
     problem: Problem, result: Result, d_result: ResultGradient, gradients: Gradients
 ) -> None:
     """Fill in `gradients`, as `contract` describes."""
+    if d_result.trained:  # summing into a score function's tensors would take atomics
+        portable.backward(problem, result, d_result, gradients)
+        return
     with torch.cuda.device_of(problem.q):
         _backward(problem, result, d_result, gradients)
 
@@ -52,8 +56,9 @@ def backward(
 def _forward(problem: Problem, result: Result) -> None:
     q = problem.q
     plan_table, _ = _tables(problem, with_tree=False)
+    operands = _operands(problem)
     arguments = {
-        "operands": _operands(problem),
+        "operands": operands,
         "plan_table": plan_table,
         "outputs": ForwardOutputs(
             out=strided(result.out), row_max=result.row_max, row_sum=result.row_sum
@@ -64,6 +69,8 @@ def _forward(problem: Problem, result: Result) -> None:
     else:
         config = config_for("forward", problem)
         _launch_twice(forward_kernel, (_blocks(q, config.rows),), config, **arguments)
+    if score_mod := score_mod_of(problem):
+        raise_if_faulty(score_mod, operands.score_mod, (*q.shape[:3], problem.k.shape[2]))
 
 
 def _decode(problem: Problem, **arguments: Any) -> None:
@@ -154,6 +161,7 @@ def _tables(problem: Problem, with_tree: bool) -> tuple[Tensor, Tensor | None]:
 
 def _operands(problem: Problem) -> Operands:
     heads = problem.q.shape[1]
+    score_mod = score_mod_of(problem)
     return Operands(
         q=strided(problem.q),
         k=strided(problem.k),
@@ -165,6 +173,7 @@ def _operands(problem: Problem) -> Operands:
         group=heads // problem.k.shape[1],
         scale=problem.scale,
         softcap=problem.softcap or None,
+        score_mod=arguments_of(score_mod, problem.q.device) if score_mod else None,
         dropout_threshold=dropout.threshold(problem.dropout),
         dropout_rescale=dropout.rescale(problem.dropout),
     )

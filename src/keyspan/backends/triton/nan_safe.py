@@ -13,7 +13,8 @@ The second launch adds the same numbers in the same order, so it changes no bit 
 import triton
 import triton.language as tl
 
-from keyspan.backends.triton.scores import INF, dot
+from keyspan.backends.triton.elementwise import INF
+from keyspan.backends.triton.scores import dot
 
 _CODE_OF_MINUS_INF = tl.constexpr(128)  # a power of two, and more than the vectors of a block
 

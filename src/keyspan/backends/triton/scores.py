@@ -1,9 +1,8 @@
 """The arithmetic that every kernel does on one block of scores.
 
-`block_scores` is the one place where scores are changed, and it returns the change's derivative.
+`block_scores` is the one place where scores are changed, and `scores_backward` is its derivative.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -11,13 +10,19 @@ import triton.language as tl
 
 from keyspan.backends import dropout
 from keyspan.backends.triton.blocks import BlockPositions, Strided, cell_pointers
+from keyspan.backends.triton.elementwise import INF, tanh
 
-INF = tl.constexpr(math.inf)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 (_SHIFT_1, _MULTIPLIER_1), (_SHIFT_2, _MULTIPLIER_2) = (
     map(tl.constexpr, shift_and_multiplier) for shift_and_multiplier in dropout.ROUNDS
 )
 _LAST_SHIFT = tl.constexpr(dropout.LAST_SHIFT)
+
+
+class ScoreModArguments(NamedTuple):
+    """What a generated score function reads in one call. `score_mods` has the layout."""
+
+    numbers: tl.tensor
+    storages: tuple[tl.tensor, ...] | None
 
 
 class Operands(NamedTuple):
@@ -33,6 +38,7 @@ class Operands(NamedTuple):
     group: tl.tensor  # the query heads that share one head of keys
     scale: tl.tensor
     softcap: tl.tensor | None
+    score_mod: ScoreModArguments | None  # the function itself is in the `KernelConfig`
     dropout_threshold: tl.tensor
     dropout_rescale: tl.tensor
 
@@ -41,8 +47,9 @@ class BlockScores(NamedTuple):
     """A block's scores, ready for the softmax."""
 
     scores: tl.tensor  # -inf where hidden
-    visible: tl.tensor  # False also where the bias is -inf
-    derivative: tl.tensor  # of the scores with respect to `scale * q·k`
+    visible: tl.tensor  # False also where the bias or the score function gives -inf
+    cap_derivative: tl.tensor
+    score_mod_derivative: tl.tensor
 
 
 @triton.jit
@@ -52,50 +59,59 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    """Return e**x by the GPU's base-2 instruction, which flushes subnormal results to 0.
-
-    The softmax subtracts its maximum before this changes the base. The difference is then exactly
-    0 at the maximum, however large the scores are.
-    """
-    return tl.exp2(x * _LOG2_E)
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Return tanh(x) to float32's precision, which the GPU's own instruction does not reach."""
-    decay = exp(-2 * tl.abs(x))
-    quotient = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
-    # Near 0, where a cap leaves most scores, the quotient cancels. There Taylor's series is exact.
-    square = x * x
-    series = 2 / 15 + square * (-17 / 315 + square * (62 / 2835 + square * (-1382 / 155925)))
-    series = x + x * square * (-1 / 3 + square * series)
-    return tl.where(square < 0.1, series, quotient)
-
-
-@triton.jit
 def block_scores(
     operands: Operands,
     block: BlockPositions,
     qk: tl.tensor,
     visible: tl.tensor,
+    CONFIG: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> BlockScores:
-    """Scale the products `qk`, cap them, add the bias, and hide what is not visible."""
+    """Scale the products `qk`, apply the cap, the bias and the score function, and then hide."""
     scores = qk * operands.scale
-    derivative = 1.0
+    cap_derivative = 1.0
     if operands.softcap is not None:
-        tanh = _tanh(scores * (1 / operands.softcap))
-        scores = tanh * operands.softcap
-        derivative = 1 - tanh * tanh
+        squashed = tanh(scores * (1 / operands.softcap))
+        scores = squashed * operands.softcap
+        cap_derivative = 1 - squashed * squashed
+
     if operands.bias is not None:
         bias = tl.load(cell_pointers(operands.bias, block), mask=block.in_bounds, other=0.0)
         bias = bias.to(tl.float32)
         scores += bias
         visible &= bias != -INF
-    if MASKED or operands.bias is not None:
+
+    score_mod_derivative = 1.0
+    if operands.score_mod is not None:
+        numbers, storages = operands.score_mod.numbers, operands.score_mod.storages
+        scores, score_mod_derivative, faulty = CONFIG.score_mod(scores, block, numbers, storages)
+        scores = tl.broadcast_to(scores, qk.shape)
+        # The NaN brings a program with a fault to its second launch, which reports it.
+        scores = tl.where(faulty, float("nan"), scores)
+        if CONFIG.nan_safe:
+            tl.store(numbers, 1, mask=tl.max((faulty & visible).to(tl.int32)) == 1)
+        visible &= scores != -INF
+
+    if MASKED or operands.bias is not None or operands.score_mod is not None:
         scores = tl.where(visible, scores, -INF)
-    return BlockScores(scores=scores, visible=visible, derivative=derivative)
+    return BlockScores(
+        scores=scores,
+        visible=visible,
+        cap_derivative=cap_derivative,
+        score_mod_derivative=score_mod_derivative,
+    )
+
+
+@triton.jit
+def scores_backward(
+    operands: Operands, scored: BlockScores, d_scores: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Turn the gradient of a block's scores into those of its bias and of `scale * qk`."""
+    d_bias = d_scores
+    if operands.score_mod is not None:
+        # A gradient of 0 stays 0, as in every hidden cell, whatever the function's derivative is.
+        d_bias = tl.where(d_scores == 0, 0.0, d_scores * scored.score_mod_derivative)
+    return d_bias, d_bias * scored.cap_derivative
 
 
 @triton.jit

@@ -211,7 +211,7 @@ def visible_cells(
     visible = block.in_bounds
     if MASKED:
         pointers = plan.bitmasks + run.bitmask + block.key * run.step
-        bitmasks = tl.load(pointers, mask=block.key < plan.kv_len, other=0)
-        row_bits = (block.row < plan.q_len).to(tl.int64) << (block.row & (TILE - 1))
+        bitmasks = tl.load(pointers, mask=block.key_in_bounds, other=0)
+        row_bits = block.row_in_bounds.to(tl.int64) << (block.row & (TILE - 1))
         visible = bitmasks & row_bits != 0
     return visible
