@@ -13,6 +13,7 @@ NAMES = [
     "grid",
     "singles",
     "features",
+    "score_mod",
     "softmax",
     "decode",
     "new_mask",

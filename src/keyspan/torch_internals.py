@@ -60,7 +60,6 @@ is_batch_of_gradients = _find("torch._C._functorch:is_legacy_batchedtensor")  # 
 _FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor")
 has_storage = _find("torch._C:_has_storage")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")
-is_autograd_batch = _find("torch._C._functorch:is_legacy_batchedtensor")
 _add_batch_dim = _find("torch:_add_batch_dim")
 _remove_batch_dim = _find("torch:_remove_batch_dim")
 _allocate_size = _find("torch._library.fake_impl:allocate_size")
@@ -232,7 +231,7 @@ def samples_of(batch: Tensor) -> Tensor:
     return _remove_batch_dim(batch, 1, 0, 0)
 
 
-def autograd_batch(samples: Tensor) -> Tensor:
+def as_batch_of_gradients(samples: Tensor) -> Tensor:
     """Undo `samples_of`."""
     return _add_batch_dim(samples, 0, 1)
 

@@ -117,7 +117,7 @@ class Operator(Generic[P, R]):
         batches = {
             place: torch_internals.samples_of(x)
             for place, x in enumerate(tensors)
-            if x is not None and torch_internals.is_autograd_batch(x)
+            if x is not None and torch_internals.is_batch_of_gradients(x)
         }
         if not batches:
             return self._dispatch(fields)
@@ -125,8 +125,8 @@ class Operator(Generic[P, R]):
         for sample in zip(*batches.values(), strict=True):
             own = dict(enumerate(tensors)) | dict(zip(batches, sample, strict=True))
             samples.append(self._dispatch_tensors(self._inputs.constants(fields), *own.values()))
-        stacks = _stacked(samples)
-        return self._result([x if x is None else torch_internals.autograd_batch(x) for x in stacks])
+        as_batch = torch_internals.as_batch_of_gradients
+        return self._result([x if x is None else as_batch(x) for x in _stacked(samples)])
 
     def _count_flops(self, *fields: Any, out_val: Any) -> int:
         return self._flops(*self._inputs.to_values(fields)) if self._flops else 0

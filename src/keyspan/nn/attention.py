@@ -17,6 +17,7 @@ from keyspan.nn.conversion import Copies, check_kind, check_layout, copy_paramet
 from keyspan.nn.driver import LOST_ROUTE, Traits, drive, drive_cross, eager_with
 from keyspan.nn.linear import call_linear, step_linear
 from keyspan.nn.route import Route
+from keyspan.score.tracing import ScoreFunction
 
 AnyMask: TypeAlias = Mask | Tensor | None
 PositionEncoding: TypeAlias = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -116,23 +117,35 @@ class MultiheadAttention(nn.Module):
         mask: AnyMask = None,
         cache: KVCache | None = None,
         positions: Ints | None = None,
+        score_mod: ScoreFunction | None = None,
     ) -> Tensor:
         """Attend from `(batch, length, dim)` tokens to `memory`, or else to themselves."""
         if isinstance(mask, Route):
             if cache is not None or positions is not None:
                 raise ValueError(LOST_ROUTE)
-            return eager_with(mask.store, self._body)(x, memory, mask)
+            return eager_with(mask.store, self._body)(x, memory, mask.scored_by(score_mod))
         traits = Traits(self.dim, self.heads, self.memory_dim, self.rotary is not None)
         if memory is None:
             run = eager_with(cache, drive)
-            return run(self, self._body, traits, x, mask=mask, cache=cache, positions=positions)
+            return run(
+                self,
+                self._body,
+                traits,
+                x,
+                mask=mask,
+                cache=cache,
+                positions=positions,
+                score_mod=score_mod,
+            )
         if self.rotary is not None or positions is not None:
             raise ValueError(
                 "memory is given, but rotary and positions are for self-attention. "
                 "Use a module without rotary, and leave positions out."
             )
         run = eager_with(cache, drive_cross)
-        return run(self, self._body, traits, x, memory=memory, mask=mask, cache=cache)
+        return run(
+            self, self._body, traits, x, memory=memory, mask=mask, cache=cache, score_mod=score_mod
+        )
 
     def _body(self, x: Tensor, memory: Tensor | None, route: Route, _: None = None) -> Tensor:
         cached = route.store is not None

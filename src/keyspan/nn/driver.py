@@ -20,6 +20,7 @@ from keyspan.mask.spans import Shape
 from keyspan.nn.cache import KVCache, Step
 from keyspan.nn.causal import add_causal
 from keyspan.nn.route import Route, Tokens
+from keyspan.score.tracing import ScoreFunction
 
 # A module's own work, from the gathered tokens, the gathered memory, and the route to each.
 Body: TypeAlias = Callable[[Tensor, Any, Route, Any], Tensor]
@@ -66,6 +67,7 @@ def drive(
     memory_mask: Any = None,
     cache: KVCache | None = None,
     positions: Ints | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> Tensor:
     """Run a `body` that has self-attention, and perhaps cross-attention."""
     compiling = torch_internals.is_compiling()
@@ -85,7 +87,8 @@ def drive(
         step.check_skipped(mask)
     numbers = _read_positions(positions, x, start, traits.rotary)
     numbers = None if numbers is None else tokens.gather(numbers)
-    route = Route(mask, tokens, tokens, shape[3], None if step is None else step.writer, numbers)
+    store = None if step is None else step.writer
+    route = Route(mask, tokens, tokens, shape[3], store, numbers, score_mod)
 
     memory_route = None
     if memory is not None:
@@ -116,6 +119,7 @@ def drive_cross(
     memory: Tensor,
     mask: Any,
     cache: KVCache | None,
+    score_mod: ScoreFunction | None,
 ) -> Tensor:
     """Run a `body` that has cross-attention only, where no query is known to be padding."""
     _check_tokens("x", x, traits.dim)
@@ -126,7 +130,8 @@ def drive_cross(
         seeing = Tokens(x, mask.row_counts().any(1))
         x = seeing.scatter(seeing.gather(x))
     queries = Tokens(x)
-    out = body(x, *_route_to_memory(mask, queries, memory, step))
+    memory, route = _route_to_memory(mask, queries, memory, step)
+    out = body(x, memory, route.scored_by(score_mod))
     if step is not None:
         step.commit(queries, out)
     return out

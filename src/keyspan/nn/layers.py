@@ -14,6 +14,7 @@ from keyspan.nn.driver import LOST_ROUTE, Traits, drive, eager_with
 from keyspan.nn.dropout import Dropout
 from keyspan.nn.linear import call_linear
 from keyspan.nn.route import Route
+from keyspan.score.tracing import ScoreFunction
 
 TokenWise: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -158,13 +159,28 @@ class EncoderLayer(Layer):
         check_kind(module, nn.TransformerEncoderLayer)
         return cls._from_torch(module, copies)
 
-    def forward(self, x: Tensor, *, mask: AnyMask = None, positions: Ints | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: AnyMask = None,
+        positions: Ints | None = None,
+        score_mod: ScoreFunction | None = None,
+    ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
         if not isinstance(mask, Route):
-            return drive(self, self._body, self._traits(), x, mask=mask, positions=positions)
+            return drive(
+                self,
+                self._body,
+                self._traits(),
+                x,
+                mask=mask,
+                positions=positions,
+                score_mod=score_mod,
+            )
         if positions is not None:
             raise ValueError(LOST_ROUTE)
-        return self._body(x, None, mask, None)
+        return self._body(x, None, mask.scored_by(score_mod), None)
 
 
 class DecoderLayer(Layer):
@@ -235,6 +251,7 @@ class DecoderLayer(Layer):
         memory_mask: AnyMask = None,
         cache: KVCache | None = None,
         positions: Ints | None = None,
+        score_mod: ScoreFunction | None = None,
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
         if not isinstance(mask, Route):
@@ -248,11 +265,12 @@ class DecoderLayer(Layer):
                 memory_mask=memory_mask,
                 cache=cache,
                 positions=positions,
+                score_mod=score_mod,
             )
         plain_memory = memory is not None and not isinstance(memory_mask, Route)
         if cache is not None or positions is not None or (plain_memory and mask.is_needed):
             raise ValueError(LOST_ROUTE)
-        return eager_with(mask.store, self._body)(x, memory, mask, memory_mask)
+        return eager_with(mask.store, self._body)(x, memory, mask.scored_by(score_mod), memory_mask)
 
 
 def _read_activation(activation: Any) -> TokenWise:

@@ -13,6 +13,7 @@ from keyspan.mask.arguments import CPU
 from keyspan.mask.core import Mask, operand_of, spans_of
 from keyspan.mask.encoding import encode, untraced
 from keyspan.mask.packing import end_to_end, gather_tokens, scatter_tokens
+from keyspan.score.tracing import ScoreFunction
 
 
 class Tokens:
@@ -84,6 +85,7 @@ class Route(Mask):
             `None` where the cache holds them all.
         store: With a cache, where the new keys go and the earlier ones are.
         positions: The gathered positions for a rotary encoding.
+        score_mod: The score function, whose indices are those of the caller's layout.
         depth: With a cache, the layer's place in its stack.
         packed_mask: `mask` for the gathered tokens, if attention can run on them as they are.
     """
@@ -96,14 +98,16 @@ class Route(Mask):
         kv_len: int,
         store: Store | None = None,
         positions: Tensor | None = None,
+        score_mod: ScoreFunction | None = None,
         depth: int = 0,
     ) -> None:
         self._shape = (1, 1, queries.length, kv_len) if mask is None else mask.shape
         self._device = CPU
         self.mask, self.queries, self.keys = mask, queries, keys
         self.store, self.positions, self.depth = store, positions, depth
-        self.packed_mask = None
-        if store is None and mask is not None and self.is_needed and _has_one_span_a_row(mask):
+        self.score_mod, self.packed_mask = score_mod, None
+        can_pack = store is None and score_mod is None and self.is_needed
+        if can_pack and mask is not None and _has_one_span_a_row(mask):
             rows = end_to_end(spans_of(mask), _array(queries), _array(keys))
             self.packed_mask = Mask(encode(rows), rows.shape)
 
@@ -114,8 +118,8 @@ class Route(Mask):
 
     @property
     def is_needed(self) -> bool:
-        """Whether tokens are cached or left out, so that a plain mask would not do."""
-        if self.store is not None:
+        """Whether tokens are cached or left out, or scores changed: a plain mask would not do."""
+        if self.store is not None or self.score_mod is not None:
             return True
         return self.queries.index is not None or self.keys.index is not None
 
@@ -143,9 +147,17 @@ class Route(Mask):
         """Return the route for a stack's layer. Each depth has its own keys in a cache."""
         return self if self.store is None or depth == self.depth else self._with(self.mask, depth)
 
-    def _with(self, mask: Mask | None, depth: int) -> "Route":
-        kv_len = self._shape[3]
-        return Route(mask, self.queries, self.keys, kv_len, self.store, self.positions, depth)
+    def scored_by(self, score_mod: ScoreFunction | None) -> "Route":
+        """Return the route for a part to which a wrapper gives a score function of its own."""
+        if score_mod is None:
+            return self
+        if self.score_mod is not None:
+            raise ValueError("score_mod is given both to a module and to a part of it. Pass one.")
+        return self._with(self.mask, self.depth, score_mod)
+
+    def _with(self, mask: Mask | None, depth: int, score_mod: Any = None) -> "Route":
+        carried = self.store, self.positions, self.score_mod if score_mod is None else score_mod
+        return Route(mask, self.queries, self.keys, self._shape[3], *carried, depth)
 
     def attend(
         self,
@@ -175,12 +187,13 @@ class Route(Mask):
             k, v = self.store.write(module, self, q, k, v)
         if weights is not None:
             weights.append(self._weights(q, k))
-        out = attention(self.queries.scatter(q).transpose(1, 2), k, v, self.mask, dropout=dropout)
+        q = self.queries.scatter(q).transpose(1, 2)
+        out = attention(q, k, v, self.mask, score_mod=self.score_mod, dropout=dropout)
         return self.queries.gather(out.transpose(1, 2))
 
     def _weights(self, q: Tensor, k: Tensor) -> Tensor:
         q = self.queries.scatter(q.detach()).transpose(1, 2)
-        return attention_weights(q, k.detach(), self.mask)
+        return attention_weights(q, k.detach(), self.mask, score_mod=self.score_mod).detach()
 
 
 def _array(tokens: Tokens) -> np.ndarray:

@@ -12,6 +12,7 @@ from keyspan.nn.conversion import Copies, check_kind, check_layout, copy_part, i
 from keyspan.nn.driver import Traits, drive, eager_with
 from keyspan.nn.layers import DecoderLayer, EncoderLayer, Layer
 from keyspan.nn.route import Route
+from keyspan.score.tracing import ScoreFunction
 
 
 class Stack(nn.Module):
@@ -92,10 +93,17 @@ class Encoder(Stack):
         return cls._from_torch(module, batch_first)
 
     def forward(
-        self, x: Tensor, *, mask: Mask | Tensor | None = None, positions: Ints | None = None
+        self,
+        x: Tensor,
+        *,
+        mask: Mask | Tensor | None = None,
+        positions: Ints | None = None,
+        score_mod: ScoreFunction | None = None,
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
-        return drive(self, self._body, self._traits(), x, mask=mask, positions=positions)
+        return drive(
+            self, self._body, self._traits(), x, mask=mask, positions=positions, score_mod=score_mod
+        )
 
     def _body(self, x: Tensor, _: Tensor | None, route: Route, __: Route | None) -> Tensor:
         for layer in self.layers:
@@ -129,6 +137,7 @@ class Decoder(Stack):
         memory_mask: Mask | Tensor | None = None,
         cache: KVCache | None = None,
         positions: Ints | None = None,
+        score_mod: ScoreFunction | None = None,
     ) -> Tensor:
         """From `(batch, length, dim)` to the same, with zeros at padding."""
         return eager_with(cache, drive)(
@@ -141,6 +150,7 @@ class Decoder(Stack):
             memory_mask=memory_mask,
             cache=cache,
             positions=positions,
+            score_mod=score_mod,
         )
 
     def _body(
