@@ -4,8 +4,10 @@ import copy
 import functools
 from inspect import signature
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from transformers import LlamaModel
 
 import keyspan.hf
@@ -33,6 +35,17 @@ MARKERS = {
 def _built(name):
     with torch.random.fork_rng():
         return tiny.build(_KINDS.get(name, "causal"), name)
+
+
+def skip_before(version, reason):
+    """A mark for a case that older transformers cannot run, with or without keyspan."""
+    return pytest.mark.skipif(Version(transformers.__version__) < Version(version), reason=reason)
+
+
+def skip_static_chunks(name, options):
+    is_old = Version(transformers.__version__) < Version("5.27")
+    if is_old and name == "llama4_text" and options.get("cache_implementation") == "static":
+        pytest.skip("this transformers cannot build a chunked mask for a static cache")
 
 
 def eager(name):

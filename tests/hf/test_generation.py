@@ -6,7 +6,16 @@ import torch
 from transformers import DynamicCache
 
 from keyspan.hf.arguments import cache_in
-from tests.hf.models import CACHE, MARKERS, NUMBERS, TOKENS, assert_close, pair, switched
+from tests.hf.models import (
+    CACHE,
+    MARKERS,
+    NUMBERS,
+    TOKENS,
+    assert_close,
+    pair,
+    skip_static_chunks,
+    switched,
+)
 from tools.hf_sweep import checks
 
 CACHES = [{}, {"cache_implementation": "static"}, {"use_cache": False}]
@@ -23,6 +32,7 @@ def generate(model, rows, **options):
 @pytest.mark.parametrize("options", [*CACHES, {"num_beams": 3}, {"prefill_chunk_size": 5}], ids=str)
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "gemma2", "llama4_text"])
 def test_left_padding_and_holes(name, options):
+    skip_static_chunks(name, options)
     keep = checks.padded_mask("left")
     keep[0, 4:6] = 0
     results = [

@@ -13,7 +13,16 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 import keyspan.hf
 from keyspan.hf import arguments
 from keyspan.hf.arguments import cache_in
-from tests.hf.models import CACHE, NUMBERS, TOKENS, apart, assert_close, eager, with_head
+from tests.hf.models import (
+    CACHE,
+    NUMBERS,
+    TOKENS,
+    apart,
+    assert_close,
+    eager,
+    skip_static_chunks,
+    with_head,
+)
 from tests.hf.test_generation import CACHES, generate
 from tests.hf.test_switch import snapshot
 from tools.hf_sweep import checks, tiny
@@ -165,6 +174,7 @@ def test_logits_to_keep(kept):
 @pytest.mark.parametrize("options", [*CACHES, {"num_beams": 2}], ids=str)
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "llama4_text"])
 def test_generate_packs_its_prompt(name, options, side):
+    skip_static_chunks(name, options)
     model, reference = pair(eager(name))
     rows, keep = checks.tokens(2, 12).repeat(2, 1), checks.padded_mask(side).repeat(2, 1)
     lengths = []

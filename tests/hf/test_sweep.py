@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from keyspan.hf import attention
+from tests.hf.models import skip_before
 from tools.hf_sweep import checks, tiny
 from tools.hf_sweep.checks import MATCHES, NO_PACK, REFUSED, UNPACKED, UNPADDED
 
@@ -21,13 +22,10 @@ CASES = [
     ("causal", "opt", {}, MATCHES),  # counts its positions from the mask
     ("causal", "roberta", {}, MATCHES),  # counts them from its pad id
     ("causal", "doge", {}, MATCHES),  # computes with its mask
-    ("causal", "falcon", {"alibi": True}, NO_PACK),  # its bias counts along the row
     ("causal", "gemma4_text", {}, MATCHES),  # slices its mask
     ("causal", "moshi", {}, MATCHES),  # `generate` makes another mask than `forward`
     ("causal", "deepseek_v3", {}, MATCHES),  # values have their own width
     ("causal", "lfm2", {}, UNPACKED),
-    ("causal", "deepseek_v32", {}, UNPACKED),
-    ("causal", "kolibri1_1", {}, UNPADDED),
     ("causal", "blt", {}, UNPADDED),
     ("causal", "xglm", {}, REFUSED),
     ("masked", "modernbert", {}, MATCHES),
@@ -40,6 +38,12 @@ CASES = [
     ("seq2seq", "bart", {}, UNPACKED),
     ("seq2seq", "longt5", {}, UNPACKED),  # does not pass its markers on
 ]
+RECENT = [
+    ("causal", "falcon", {"alibi": True}, NO_PACK),  # its bias counts along the row
+    ("causal", "deepseek_v32", {}, UNPACKED),
+    ("causal", "kolibri1_1", {}, UNPADDED),
+]
+CASES += [pytest.param(*case, marks=skip_before("5.27", "absent or refused")) for case in RECENT]
 
 
 @pytest.mark.parametrize(("kind", "name", "settings", "verdict"), CASES, ids=str)

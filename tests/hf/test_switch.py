@@ -11,7 +11,17 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 
 import keyspan.hf
-from tests.hf.models import NUMBERS, POSITIONS, TOKENS, apart, assert_close, eager, pair, switched
+from tests.hf.models import (
+    NUMBERS,
+    POSITIONS,
+    TOKENS,
+    apart,
+    assert_close,
+    eager,
+    pair,
+    skip_before,
+    switched,
+)
 from tools.hf_sweep import checks, tiny
 
 
@@ -48,7 +58,7 @@ def test_disable_undoes_enable(name):
         ("bloom", "it has its own attention"),
         ("mamba", "it has its own attention, or none"),
         ("got_ocr2", "its GotOcr2VisionEncoder has its own attention"),
-        ("inkling2_text", "a sink for each token"),
+        pytest.param("inkling2_text", "a sink for each token", marks=skip_before("5.27", "absent")),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(name, reason):

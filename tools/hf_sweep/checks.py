@@ -59,13 +59,14 @@ def padded(model, side):
     return with_gradients(model, logits[keep.bool()])
 
 
-def unmasked(model):
-    return with_gradients(model, model(**tiny.inputs(model, tokens(2, 12))).logits)
+def unmasked(model, **others):
+    return with_gradients(model, model(**tiny.inputs(model, tokens(2, 12), **others)).logits)
 
 
 def alone(model):
     documents = tokens(1, sum(LENGTHS)).split(LENGTHS, 1)
-    logits = [model(**tiny.inputs(model, document)).logits for document in documents]
+    inputs = [tiny.inputs(model, x, attention_mask=torch.ones_like(x)) for x in documents]
+    logits = [model(**each).logits for each in inputs]
     return with_gradients(model, torch.cat(logits, 1))
 
 
@@ -195,7 +196,8 @@ def judge(kind, eager):
         assert model.config._attn_implementation == "eager", "it was refused, but changed"
         return Outcome(REFUSED, str(error).partition("cannot run: ")[2])
     assert torch.equal(random_state, torch.get_rng_state()), "enable drew random numbers"
-    expected = unmasked(eager)
+    # Given no mask at all, some versions of Moshi's eager attention see the future.
+    expected = unmasked(eager, attention_mask=torch.ones(2, 12, dtype=torch.long))
     assert_same("without a mask", unmasked(model), expected)
     if loaded is not None:
         assert_same("loaded with keyspan", loaded, expected)

@@ -11,8 +11,9 @@ from transformers import Cache
 Arguments = dict[str, Any]
 
 
-def _parameter_names(model: Any) -> tuple[str, ...]:
-    return _parameters(type(model))
+def _parameter_names(model: nn.Module) -> tuple[str, ...]:
+    model_class: Any = type(model)
+    return _parameters(model_class)
 
 
 @functools.cache

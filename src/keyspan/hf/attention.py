@@ -24,8 +24,10 @@ _TINY = 2**20  # multiply-adds for the scores
 # Keywords that layers pass for the sake of other kernels, and that change no score.
 _HINTS = frozenset({"position_ids", "deterministic", "use_cache", "output_hidden_states"})
 # Keywords that repeat what the mask says, if there is a mask.
-_MASK_HINTS = _HINTS | {"sliding_window", "indices", "seq_idx", "cache_position"}
+_MASK_HINTS = _HINTS | {"sliding_window", "seq_idx", "cache_position"}
 _MASK_HINTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+# A layer that selects keys may pass their indices beside a dense mask that it has built from them.
+_DENSE_MASK_HINTS = _MASK_HINTS | {"indices"}
 
 
 def attention_function(
@@ -50,7 +52,8 @@ def attention_function(
             f"sinks is {tuple(sinks.shape)}: {type(module).__name__} has a sink for each token, "
             "and keyspan takes one for each head"
         )
-    hints = _HINTS if attention_mask is None else _MASK_HINTS
+    hints = _DENSE_MASK_HINTS if isinstance(attention_mask, Tensor) else _MASK_HINTS
+    hints = _HINTS if attention_mask is None else hints
     for name, given in others.items():
         if given is not None and name not in hints and _is_meant_for(type(module), name):
             raise ValueError(

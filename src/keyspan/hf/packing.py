@@ -240,9 +240,10 @@ class PackedCall:
             self._fill(self._cache)
         for outer in self._call.outer_calls():
             outer.trunk_output = self._packing, fields["last_hidden_state"]
-        result = type(output)(**fields)
+        for name, value in fields.items():
+            output[name] = value
         wants_tuple = self._call.arguments.get("return_dict", model.config.return_dict) is False
-        return result.to_tuple() if wants_tuple else result
+        return output.to_tuple() if wants_tuple else output
 
     def _scatter(self, name: str, x: Tensor) -> Tensor:
         batch, length = self._real.shape
@@ -264,7 +265,7 @@ class PackedCall:
                     self._packing.scatter(x.transpose(1, 2)).transpose(1, 2)
                     for x in (layer.keys, layer.values)
                 )
-                layer.reset()  # so that only one layer is held twice
+                layer.keys = layer.values = None  # so that only one layer is held twice
                 cache.update(keys, values, index)
 
 
