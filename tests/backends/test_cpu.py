@@ -117,7 +117,7 @@ for seed in range(160):
     fence = lambda x: guarded(x, seed % 4 != 0)
     op._empty_result = lambda *x: op.Result(*map(fence, result(*x)))
     op._empty_gradients = lambda *x: op.Gradients(
-        *(g if g is None else fence(g) for g in gradients(*x))
+        *(fence(g) if torch.is_tensor(g) else g for g in gradients(*x))
     )
     softmax._empty_like = lambda x: fence(x.new_empty(x.shape))
     torch.empty = lambda *x, **named: fence(empty(*x, **named))  # scratch
@@ -225,6 +225,53 @@ def test_a_million_tokens_fit_in_the_memory_of_their_tensors():
     print(round(out.mean().item(), 3), round(v.grad.mean().item(), 3))
     """
     assert run_python(code, memory_gb=1.5, cpu_seconds=90) == "1.0 1.0\n"
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "q_len", "kv_len", "bias"),
+    [
+        (2048, 1, 16, 16, (1, 1, 16, 16)),  # a bias that many sequences share
+        (1, 1, 40_000, 40, (1, 1, 1, 40)),  # and many rows
+        (1, 1, 20, 30_000, None),  # many keys
+        (1, 1, 20, 500_000, None),
+        (1, 32, 1024, 48, (1, 32, 1, 48)),  # a large group
+        (1, 512, 1, 48, (1, 512, 1, 48)),
+    ],
+)
+def test_long_sums_stay_within_twice_pytorchs_error(batch, heads, q_len, kv_len, bias):
+    tensors = qkv(batch, heads, q_len, kv_len, 16, kv_heads=1)
+    tensors["v"] += 1
+    tensors |= {"bias": torch.randn(bias)} if bias else {}
+    upstream = torch.randn(batch, heads, q_len, 16) + (q_len > 1)
+
+    def pytorch(q, k, v, bias=None):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
+
+    exact = results(pytorch, {name: x.double() for name, x in tensors.items()}, upstream)
+    theirs, ours = (results(attend, tensors, upstream) for attend in (pytorch, ks.attention))
+    for name, value in exact.items():
+        assert (ours[name] - value).norm() <= 2 * (theirs[name] - value).norm(), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("heads", "length", "dim"), [(1, 4300, 16), (40, 300, 24)])
+def test_carried_sums_are_right_hide_nan_and_keep_their_bits(threads, dtype, heads, length, dim):
+    tensors = qkv(1, heads, length, length, dim, dtype, kv_heads=1)
+    tensors["k"] *= torch.linspace(0.5, 2, length)[:, None]  # so that `row_max` keeps rising
+    sinks_and_window = ks.valid_lengths([4], length) | ks.window(length, left=100, right=0)
+    seen = torch.arange(length) % 97 != 2
+    for pattern in ks.causal(length), sinks_and_window:
+        mask = pattern & ks.padding(seen)
+        threads(1)
+        want = results(ks.attention, tensors, mask=mask)
+        exact = results(ks.attention, {n: x.double() for n, x in tensors.items()}, mask=mask)
+        for name, value in exact.items():
+            assert (want[name] - value).norm() <= 4 * torch.finfo(dtype).eps * value.norm(), name
+        spoiled = tensors | {n: tensors[n].where(seen[:, None], torch.nan) for n in "kv"}
+        for count in 2, 9:
+            threads(count)
+            got = results(ks.attention, spoiled, mask=mask)
+            assert all(same_bits(got[name], want[name]) for name in want)
 
 
 def test_a_first_call_from_two_threads():

@@ -7,6 +7,7 @@ Each file uses only those below it in this list.
     softmax                     the kernel of `masked_softmax`
     tiles                       the matrix products of a tile that both passes share
     scores                      what changes a block's scores, and the derivative of that
+    sums                        where results are summed over blocks, without losing accuracy
     blocks                      walking the plan
     scratch, arguments          a thread's own memory; the record that describes a call
     matmul, matrix, prefetch    the matrix product; copies to and from scratch; fetching ahead

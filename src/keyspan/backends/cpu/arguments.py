@@ -156,8 +156,16 @@ class DecodeTasks(NamedTuple):
 class BackwardTasks(NamedTuple):
     task_sequences: int  # how many sequences one task spans
     task_kv_heads: int  # and how many heads of keys
+    key_sequences: int  # how many sequences share one `k` and `v`: 1, or all
     parts: int  # the tasks that share those heads
     unfused: bool  # see `contract`
+    carries_keys: bool  # whether a sum of dK or dV may be long enough for `sums` to carry it
+
+
+class BiasErrors(NamedTuple):
+    d_bias_errors: (
+        Tensor  # zeros like `d_bias`, for the rounding errors of its sums if they are long
+    )
 
 
 class SequenceOrder(NamedTuple):
@@ -166,7 +174,15 @@ class SequenceOrder(NamedTuple):
 
 ATTENTION = Record(
     *(Problem, Result, Sizes, PlanAddresses, Team, Memory, Dropout),
-    *(DecodeTasks, BackwardTasks, SequenceOrder, ResultGradient, Gradients, ScorePasses),
+    *(
+        DecodeTasks,
+        BackwardTasks,
+        SequenceOrder,
+        BiasErrors,
+        ResultGradient,
+        Gradients,
+        ScorePasses,
+    ),
 )
 Arguments = Annotated[Any, ATTENTION.type]
 

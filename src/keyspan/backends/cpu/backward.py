@@ -30,8 +30,8 @@ Scratch:
     q_rows, d_out_rows                           the tile's `scale * Q` and `d_out`
     q_lines, d_out_lines                         the same, transposed
     k_rows, v_rows                               a block's keys and values, if they need converting
-    accumulator                                  a row for each query
-    extra                                        sums for dK and dV, if they need converting
+    accumulator, total                           a row for each query (see `sums`)
+    extra                                        the `KeySums` of dK and dV
 """
 
 from typing import NamedTuple
@@ -59,7 +59,6 @@ from keyspan.backends.cpu.matrix import (
     copy_out,
     fill_with_zeros,
     float_matrix,
-    holds_vectors,
     submatrix,
     transpose_in,
 )
@@ -80,7 +79,6 @@ from keyspan.backends.cpu.scores import (
 from keyspan.backends.cpu.scratch import Scratch, rows_in, take_scratch
 from keyspan.backends.cpu.simd import (
     EXP_BATCH,
-    FLOAT_BYTES,
     exp,
     exp_batch,
     float_at,
@@ -91,6 +89,17 @@ from keyspan.backends.cpu.simd import (
     splat,
     store,
     whole_vectors,
+)
+from keyspan.backends.cpu.sums import (
+    CARRY_EVERY,
+    KeySums,
+    carry_accumulator,
+    collect_accumulator,
+    count_key_terms,
+    is_time_to_carry,
+    place_key_sums,
+    write_key_sums,
+    zero_key_sums,
 )
 from keyspan.backends.cpu.tiles import (
     accumulate,
@@ -116,8 +125,7 @@ class Part(NamedTuple):
     query_end: int
     key: int
     key_end: int
-    k_sums: Matrix  # where dK is summed, in float32. Row `j` is key `j`
-    v_sums: Matrix
+    sums: KeySums
 
 
 # One block
@@ -174,8 +182,9 @@ def _add_to_key_gradients(
     d_scores = submatrix(block_lanes(scratch.d_scores, block), key - block.key, 0)
     d_out = rows_in(scratch, scratch.d_out_rows, block.lane)
     queries = rows_in(scratch, scratch.q_rows, block.lane)
-    d_v = submatrix(part.v_sums, key, 0)
-    d_k = submatrix(part.k_sums, key, 0)
+    d_v = submatrix(part.sums.v, key, 0)
+    d_k = submatrix(part.sums.k, key, 0)
+    count_key_terms(args, part.sums, key, key + keys)
     matmul(d_v, probs, d_out, keys, args.v_dim, block.rows, ADD, nan_safe, scratch.prefetches)
     matmul(d_k, d_scores, queries, keys, args.dim, block.rows, ADD, nan_safe, scratch.prefetches)
 
@@ -330,14 +339,20 @@ def _backpropagate_blocks(
 ) -> None:
     """Visit each block of a loaded tile that adds to a gradient that the part owns."""
     scratch.started_rows = 0
+    blocks = 0
     block = first_block(args, tile)
     while block.keys:
+        if _owns_queries(part, tile) and is_time_to_carry(blocks):
+            carry_accumulator(scratch, tile.rows, args.dim, blocks)
         owns_keys = block.key < part.key_end and part.key < block.key + block.keys
         if owns_keys or _owns_queries(part, tile):
             visible = with_bias(args, scratch, tile, block)
             if visible.keys:
                 _backpropagate_block(args, scratch, tile, visible, part, nan_safe)
         block = next_block(args, tile, block)
+        blocks += 1
+    if _owns_queries(part, tile) and blocks > CARRY_EVERY:
+        collect_accumulator(scratch, tile.rows, args.dim)
 
 
 @inner
@@ -352,7 +367,7 @@ def _backpropagate_tile(args: Arguments, scratch: Scratch, tile: Tile, part: Par
         if finite or nan_safe:
             break
         # A hidden key may have spoiled dQ. dK and dV are done, so go again as the owner of no keys.
-        part = Part(part.query, part.query_end, 0, 0, part.k_sums, part.v_sums)
+        part = Part(part.query, part.query_end, 0, 0, part.sums)
         nan_safe = True
     delta = per_row(args, args.delta, tile.batch, tile.head, tile.query)
     copy_out(delta, float_matrix(scratch.delta, 0), rows=1, columns=tile.rows, row_factors=0)
@@ -377,76 +392,48 @@ def _plan_prefetches(args: Arguments, scratch: Scratch, tile: Tile, upcoming: Ti
 
 
 @inner
-def _part_of(args: Arguments, scratch: Scratch, d_k: Matrix, d_v: Matrix, index: int) -> Part:
-    """Part `index` of a head. A gradient that is not float32 vectors is summed in scratch."""
-    key = args.kv_len * index // args.parts
-    key_end = args.kv_len * (index + 1) // args.parts
-    free = scratch.extra
-    k_sums = d_k
-    if not holds_vectors(d_k, args.dim):
-        row_stride = FLOAT_BYTES * whole_vectors(args.dim)
-        k_sums = float_matrix(free - key * row_stride, row_stride)
-        free += (key_end - key) * row_stride
-    v_sums = d_v
-    if not holds_vectors(d_v, args.v_dim):
-        row_stride = FLOAT_BYTES * whole_vectors(args.v_dim)
-        v_sums = float_matrix(free - key * row_stride, row_stride)
-    return Part(
-        query=args.tiles_per_head * index // args.parts * TILE,
-        query_end=args.tiles_per_head * (index + 1) // args.parts * TILE,
-        key=key,
-        key_end=key_end,
-        k_sums=k_sums,
-        v_sums=v_sums,
-    )
-
-
-@inner
-def _zero_sums(args: Arguments, part: Part, key: int, key_end: int) -> None:
-    fill_with_zeros(submatrix(part.k_sums, key, 0), key_end - key, whole_vectors(args.dim))
-    fill_with_zeros(submatrix(part.v_sums, key, 0), key_end - key, whole_vectors(args.v_dim))
-
-
-@inner
-def _write_sums(gradient: Matrix, sums: Matrix, part: Part, columns: int) -> None:
-    """Copy the part's sums to their gradient, unless they were summed in it."""
-    if not holds_vectors(gradient, columns):
-        target = submatrix(gradient, part.key, 0)
-        source = submatrix(sums, part.key, 0)
-        copy_out(target, source, part.key_end - part.key, columns, row_factors=0)
+def _tile_number(args: Arguments, batch: int, kv_head: int, number: int) -> Tile:
+    """One of the tiles that use a head of keys, counted over sequences, query heads and queries."""
+    group = args.heads // args.kv_heads
+    head_number, index = divmod(number, args.tiles_per_head)
+    sequence, head_in_group = divmod(head_number, group)
+    return tile_of(args, batch + sequence, kv_head * group + head_in_group, index)
 
 
 @inner
 def _backpropagate_part(
     args: Arguments, scratch: Scratch, batch: int, kv_head: int, index: int, afterwards: Tile
 ) -> None:
-    """Write part `index` of the gradients of one head of keys, and of its query heads.
+    """Write part `index` of the gradients of one head of keys, and of the queries that use it.
 
     `afterwards` is the tile to prefetch during the last one.
     """
     d_k = rows_of(args.d_k, batch, kv_head, 0)
     d_v = rows_of(args.d_v, batch, kv_head, 0)
-    part = _part_of(args, scratch, d_k, d_v, index)
-    group = args.heads // args.kv_heads
-    tiles = group * args.tiles_per_head
-    zeroed_end = part.key  # sums are zeroed just before their first use, to have them in the cache
-    tile = tile_of(args, batch, kv_head * group, 0)
-    for step in range(1, tiles + 1):
-        upcoming = afterwards
-        if step < tiles:
-            head_in_group, tile_index = divmod(step, args.tiles_per_head)
-            upcoming = tile_of(args, batch, kv_head * group + head_in_group, tile_index)
+    key = args.kv_len * index // args.parts
+    key_end = args.kv_len * (index + 1) // args.parts
+    part = Part(
+        query=args.tiles_per_head * index // args.parts * TILE,
+        query_end=args.tiles_per_head * (index + 1) // args.parts * TILE,
+        key=key,
+        key_end=key_end,
+        sums=place_key_sums(args, scratch, d_k, d_v, key, key_end),
+    )
+    tiles = args.key_sequences * (args.heads // args.kv_heads) * args.tiles_per_head
+    zeroed_end = key  # sums are zeroed just before their first use, to have them in the cache
+    tile = _tile_number(args, batch, kv_head, 0)
+    for number in range(1, tiles + 1):
+        upcoming = _tile_number(args, batch, kv_head, number) if number < tiles else afterwards
         seen_key, seen_end = key_range(tile)
-        if _owns_queries(part, tile) or (seen_key < part.key_end and part.key < seen_end):
+        if _owns_queries(part, tile) or (seen_key < key_end and key < seen_end):
             _plan_prefetches(args, scratch, tile, upcoming)
-            needed_end = max(zeroed_end, min(seen_end, part.key_end))
-            _zero_sums(args, part, zeroed_end, needed_end)
+            needed_end = max(zeroed_end, min(seen_end, key_end))
+            zero_key_sums(args, part.sums, zeroed_end, needed_end)
             zeroed_end = needed_end
             _backpropagate_tile(args, scratch, tile, part)
         tile = upcoming
-    _zero_sums(args, part, zeroed_end, part.key_end)
-    _write_sums(d_k, part.k_sums, part, args.dim)
-    _write_sums(d_v, part.v_sums, part, args.v_dim)
+    zero_key_sums(args, part.sums, zeroed_end, key_end)
+    write_key_sums(args, part.sums, d_k, d_v, key, key_end)
 
 
 @inner
@@ -459,12 +446,11 @@ def _first_head_of(args: Arguments, task: int) -> tuple[int, int]:
 
 
 def backward_kernel(args: Arguments) -> None:
-    """Take tasks until none is left. A task spans all heads that add to one gradient of a bias."""
+    """Take tasks until none is left. A task spans all heads that add to one gradient."""
     scratch = take_scratch(args)
     for lane in range(0, TILE, LANES):
         store(float_at(scratch.d_row_sum, lane), splat(0.0))
         store(float_at(scratch.scale, lane), splat(args.scale))
-    group = args.heads // args.kv_heads
     tasks = args.batch // args.task_sequences * (args.kv_heads // args.task_kv_heads) * args.parts
     task = take_task(args)
     while task < tasks:
@@ -472,9 +458,9 @@ def backward_kernel(args: Arguments) -> None:
         takes_early = task + _LAST_TASKS * args.threads < tasks
         next_task = take_task(args) if takes_early else task
         next_batch, next_kv_head = _first_head_of(args, min(next_task, tasks - 1))
-        afterwards = tile_of(args, next_batch, next_kv_head * group, 0)
+        afterwards = _tile_number(args, next_batch, next_kv_head, 0)
         first_batch, first_kv_head = _first_head_of(args, task)
-        for batch in range(first_batch, first_batch + args.task_sequences):
+        for batch in range(first_batch, first_batch + args.task_sequences, args.key_sequences):
             for kv_head in range(first_kv_head, first_kv_head + args.task_kv_heads):
                 _backpropagate_part(args, scratch, batch, kv_head, task % args.parts, afterwards)
         task = next_task if takes_early else take_task(args)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from keyspan.backends import dropout
 from keyspan.backends.contract import (
@@ -21,6 +22,7 @@ from keyspan.backends.cpu.arguments import (
     ATTENTION,
     Arguments,
     BackwardTasks,
+    BiasErrors,
     DecodeTasks,
     Dropout,
     Memory,
@@ -33,10 +35,10 @@ from keyspan.backends.cpu.blocks import GRAIN
 from keyspan.backends.cpu.codegen import compile_kernel
 from keyspan.backends.cpu.decode import COUNTER_BYTES, decode_kernel, states_bytes
 from keyspan.backends.cpu.forward import forward_kernel
-from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, LANES, request_huge_pages
+from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, request_huge_pages
 from keyspan.backends.cpu.score_mod.calls import Prepared, Sums, TaskLimits
-from keyspan.backends.cpu.scratch import ScratchLayout, scratch_layout, whole_cache_lines
-from keyspan.backends.cpu.simd import FLOAT_BYTES
+from keyspan.backends.cpu.scratch import ScratchLayout, scratch_layout
+from keyspan.backends.cpu.sums import CARRY_EVERY, key_sums_bytes
 from keyspan.backends.plan import Plan, plan_of
 from keyspan.backends.plan.layout import TILE
 
@@ -93,9 +95,19 @@ def backward(
     )
     order = SequenceOrder(plan.heaviest_first.ctypes.data if plan.shape[0] > 1 else 0)
     request_huge_pages(gradients.q, gradients.k, gradients.v)
-    _run(launch, problem, plan, (result, d_result, gradients, order), sums)
+    groups: tuple[Any, ...] = result, d_result, gradients, order
+    if gradients.bias is not None and _terms_of_d_bias(q.shape, gradients.bias) > CARRY_EVERY:
+        groups += (BiasErrors(torch.zeros_like(gradients.bias)),)
+    _run(launch, problem, plan, groups, sums)
     if sums is not None:
         sums.write(gradients.score_tensors)
+
+
+def _terms_of_d_bias(q_shape: torch.Size, d_bias: Tensor) -> int:
+    """How many tiles add to one cell of the bias's gradient."""
+    batch, heads, q_len, _ = q_shape
+    tiles = batch, heads, math.ceil(q_len / TILE)
+    return math.prod(count for count, size in zip(tiles, d_bias.shape, strict=False) if size == 1)
 
 
 def _run(
@@ -161,10 +173,11 @@ def _backward_launch(
 ) -> Launch:
     sizes = _sizes(q_shape, v_shape, dtype)
     team_size = _team_size(sizes, thread_count)
-    # Only one task may add to a cell of the bias's gradient, so it takes all that share the cell.
+    # Only one task may add to a cell of a gradient, so it takes all that share the cell.
     spans_batch = limits.spans_batch or (d_bias_shape and d_bias_shape[0] == 1)
     spans_heads = limits.spans_heads or (d_bias_shape and d_bias_shape[1] == 1)
-    task_sequences = sizes.batch if spans_batch else 1
+    key_sequences = sizes.batch if v_shape[0] == 1 else 1
+    task_sequences = sizes.batch if spans_batch else key_sequences
     task_kv_heads = sizes.kv_heads if spans_heads else 1
     whole_tasks = (sizes.batch // task_sequences) * (sizes.kv_heads // task_kv_heads)
     parts = 1
@@ -173,14 +186,17 @@ def _backward_launch(
         parts = min(wanted, math.ceil(sizes.kv_len / _LEAST_PART_KEYS))
     if limits.groups:
         parts = min(limits.groups, 2 ** (parts.bit_length() - 1))
+    tiles_per_key = key_sequences * sizes.heads // sizes.kv_heads * math.ceil(sizes.q_len / TILE)
     tasks = BackwardTasks(
-        task_sequences=task_sequences, task_kv_heads=task_kv_heads, parts=parts, unfused=is_unfused
+        task_sequences=task_sequences,
+        task_kv_heads=task_kv_heads,
+        key_sequences=key_sequences,
+        parts=parts,
+        unfused=is_unfused,
+        carries_keys=tiles_per_key > CARRY_EVERY,
     )
-    # A gradient whose rows are not whole vectors of float32 is summed in scratch.
-    extra_bytes = 0
-    for dim in sizes.dim, sizes.v_dim:
-        if dtype != torch.float32 or dim % LANES:
-            extra_bytes += math.ceil(sizes.kv_len / parts) * whole_cache_lines(FLOAT_BYTES * dim)
+    part_keys = math.ceil(sizes.kv_len / parts)
+    extra_bytes = key_sums_bytes(sizes, part_keys, dtype == torch.float32, tasks.carries_keys)
     return _launch(backward_kernel, sizes, team_size, tasks, extra_bytes=extra_bytes)
 
 

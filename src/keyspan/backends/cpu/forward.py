@@ -23,6 +23,7 @@ Scratch:
     q_lines                                the tile's queries, transposed
     k_rows, v_rows                         a block's keys and values, if they need converting
     accumulator                            a row for each query
+    total, total_sum, total_max            what `sums` has carried, and its `row_max` at that time
 """
 
 from keyspan.backends.cpu.arguments import Arguments, per_row, rows_of, take_task
@@ -38,7 +39,14 @@ from keyspan.backends.cpu.blocks import (
 from keyspan.backends.cpu.codegen import shared
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.matmul import SKIP
-from keyspan.backends.cpu.matrix import LINE_BYTES, all_finite, cell, copy_out, float_matrix
+from keyspan.backends.cpu.matrix import (
+    LINE_BYTES,
+    all_finite,
+    cell,
+    copy_out,
+    fill_with_zeros,
+    float_matrix,
+)
 from keyspan.backends.cpu.prefetch import clear_prefetches, push_prefetch
 from keyspan.backends.cpu.scores import (
     NEGATIVE_INFINITY,
@@ -51,7 +59,7 @@ from keyspan.backends.cpu.scores import (
     pad_for_exp_batch,
     with_bias,
 )
-from keyspan.backends.cpu.scratch import Scratch, take_scratch
+from keyspan.backends.cpu.scratch import Scratch, rows_in, take_scratch
 from keyspan.backends.cpu.simd import (
     EXP_BATCH,
     LOWEST,
@@ -63,6 +71,14 @@ from keyspan.backends.cpu.simd import (
     maximum,
     splat,
     store,
+)
+from keyspan.backends.cpu.sums import (
+    CARRY_EVERY,
+    carry,
+    carry_accumulator,
+    collect,
+    collect_accumulator,
+    is_time_to_carry,
 )
 from keyspan.backends.cpu.tiles import (
     accumulate,
@@ -129,18 +145,53 @@ def _attend_block(
 
 
 @inner
+def _rescale_totals(args: Arguments, scratch: Scratch, tile: Tile) -> None:
+    """Bring what has been carried to the present `row_max`."""
+    for lane in range(0, TILE, LANES):
+        total_max = load(float_at(scratch.total_max, lane))
+        rescale = exp(total_max - load(float_at(scratch.row_max, lane)))
+        total_sum = float_at(scratch.total_sum, lane)
+        store(total_sum, load(total_sum) * rescale)
+        store(float_at(scratch.rescale, lane), rescale)
+    total = rows_in(scratch, scratch.total, 0)
+    copy_out(total, total, tile.rows, args.v_dim, row_factors=scratch.rescale)
+
+
+@inner
+def _carry(args: Arguments, scratch: Scratch, tile: Tile, blocks: int) -> None:
+    """Carry `row_sum` and the accumulator, which have summed `blocks` blocks."""
+    total_sum = float_matrix(scratch.total_sum, 0)
+    if blocks == CARRY_EVERY:
+        fill_with_zeros(total_sum, rows=1, columns=TILE)
+    else:
+        _rescale_totals(args, scratch, tile)
+    carry(total_sum, float_matrix(scratch.row_sum, 0), rows=1, columns=TILE)
+    carry_accumulator(scratch, tile.rows, args.v_dim, blocks)
+    for lane in range(0, TILE, LANES):
+        store(float_at(scratch.total_max, lane), load(float_at(scratch.row_max, lane)))
+
+
+@inner
 def _attend_blocks(args: Arguments, scratch: Scratch, tile: Tile, nan_safe: bool) -> bool:
     """Write a tile's output, and return whether it is finite."""
     scratch.started_rows = 0
     for lane in range(0, TILE, LANES):
         store(float_at(scratch.row_max, lane), splat(LOWEST))
         store(float_at(scratch.row_sum, lane), splat(0.0))
+    blocks = 0
     block = first_block(args, tile)
     while block.keys:
+        if is_time_to_carry(blocks):
+            _carry(args, scratch, tile, blocks)
         visible = with_bias(args, scratch, tile, block)
         if visible.keys:
             _attend_block(args, scratch, tile, visible, nan_safe)
         block = next_block(args, tile, block)
+        blocks += 1
+    if blocks > CARRY_EVERY:
+        _rescale_totals(args, scratch, tile)
+        collect(float_matrix(scratch.total_sum, 0), float_matrix(scratch.row_sum, 0), 1, TILE)
+        collect_accumulator(scratch, tile.rows, args.v_dim)
     for lane in range(0, scratch.started_rows, LANES):
         row_max = load(float_at(scratch.row_max, lane))
         row_sum = load(float_at(scratch.row_sum, lane))

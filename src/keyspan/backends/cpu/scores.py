@@ -59,6 +59,7 @@ from keyspan.backends.cpu.simd import (
     whole_vectors,
     write_int,
 )
+from keyspan.backends.cpu.sums import two_sum
 from keyspan.backends.jit import inner
 from keyspan.backends.plan.layout import TILE, bit_range
 
@@ -386,17 +387,29 @@ def narrowed(scratch: Scratch, source: int, block: Block) -> Block:
 
 
 @shared
-def add_rows(target: Matrix, source: Matrix, rows: int, columns: int) -> None:
-    """`target += source`, in float32. Where the target broadcasts, the rows are summed first."""
+def add_rows(target: Matrix, errors: int, source: Matrix, rows: int, columns: int) -> None:
+    """`target += source`, in float32. Where the target broadcasts, the rows are summed first.
+
+    `errors` is 0, or the bytes from the target to a matrix like it, which holds its rounding errors
+    until the next addition. That keeps a sum of very many terms accurate.
+    """
     together = rows if target.row_stride == 0 else 1
     for first in range(0, rows, together):
         for column in range(0, columns, LANES):
-            total = splat(0.0)
-            for row in range(first, first + together):
-                total = total + load(element(source, row, column))
+            term = load(element(source, first, column))
+            lost = splat(0.0)
+            for row in range(first + 1, first + together):
+                term, error = two_sum(term, load(element(source, row, column)))
+                lost = lost + error
+            term = term + lost
             at = element(target, first, column)
-            old = load_first(FLOAT32, at, FLOAT_BYTES, columns - column)
-            store_first(FLOAT32, at, old + total, columns - column)
+            count = columns - column
+            old = load_first(FLOAT32, at, FLOAT_BYTES, count)
+            if errors:
+                term = term + load_first(FLOAT32, at + errors, FLOAT_BYTES, count)
+                _, error = two_sum(old, term)
+                store_first(FLOAT32, at + errors, error, count)
+            store_first(FLOAT32, at, old + term, count)
 
 
 @inner
@@ -409,7 +422,9 @@ def _add_to_d_bias(
     lanes = whole_vectors(block.rows)
     transpose_in(scratch.bias, d_scores, keys, lanes, factor=1.0, staging=staging, prefetches=0)
     d_bias = rows_of(args.d_bias, tile.batch, tile.head, tile.query + block.lane)
-    add_rows(submatrix(d_bias, 0, key), float_matrix(scratch.bias, LINE_BYTES), block.rows, keys)
+    errors = args.d_bias_errors.address - args.d_bias.address if args.d_bias_errors.address else 0
+    terms = float_matrix(scratch.bias, LINE_BYTES)
+    add_rows(submatrix(d_bias, 0, key), errors, terms, block.rows, keys)
 
 
 # Dropout, by the hash that `backends/dropout.py` defines
@@ -472,6 +487,10 @@ def inverse_sum(args: Arguments, head: int, row_max: Vector, row_sum: Vector) ->
     denominator = row_sum
     if args.sinks.address:
         sink = splat(read_float(float_at(args.sinks.address, head)))
-        below_max = maximum(splat(-EXP_LIMIT), row_max - sink)
-        denominator = row_sum + exp(zero - below_max)
+        # Past the limit of `exp`, the sink takes all of the weight.
+        below_max = row_max - sink
+        past_limit = differs(maximum(splat(-EXP_LIMIT), below_max), below_max) & ~differs(
+            sink, sink
+        )
+        denominator = row_sum + choose(past_limit, splat(math.inf), exp(zero - below_max))
     return choose(differs(row_sum, zero), splat(1.0) / denominator, zero)

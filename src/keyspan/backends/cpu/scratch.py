@@ -31,11 +31,12 @@ _GAP = 5 * CACHE_LINE  # after large areas, so that they do not all fall in the 
 def _area_bytes(columns: int, row_stride: int) -> dict[str, int]:
     """The size of each area, in order."""
     lines = "row_max", "row_sum", "rescale", "inv_sum", "delta", "d_row_sum", "scale"
+    carried_lines = "total_max", "total_sum"
     blocks = "scores", "d_scores", "bias", "score_derivative", "score_inputs", "keep"
     transposed_tiles = "q_lines", "d_out_lines"
-    rows = "q_rows", "d_out_rows", "accumulator", "k_rows", "v_rows", "staging"
+    rows = "q_rows", "d_out_rows", "accumulator", "k_rows", "v_rows", "staging", "total"
     return {
-        **dict.fromkeys(lines, LINE_BYTES),
+        **dict.fromkeys(lines + carried_lines, LINE_BYTES),
         "bitmasks": BLOCK_KEYS * INT_BYTES,  # one for each line of a block
         "prefetches": PREFETCH_STACK_BYTES,
         **dict.fromkeys(blocks, BLOCK_KEYS * LINE_BYTES + _GAP),

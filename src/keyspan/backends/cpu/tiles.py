@@ -26,7 +26,7 @@ from keyspan.backends.cpu.scores import (
     scale,
 )
 from keyspan.backends.cpu.scratch import BLOCK_KEYS, Scratch, rows_in
-from keyspan.backends.cpu.simd import whole_vectors
+from keyspan.backends.cpu.sums import start_rows
 from keyspan.backends.jit import inner
 
 _PREFETCHED_KEYS = 4 * BLOCK_KEYS  # past these, the processor has noticed the stream by itself
@@ -132,15 +132,6 @@ def compute_scores(
 
 
 @inner
-def _start_rows(scratch: Scratch, rows: int, columns: int) -> None:
-    """Make the accumulator's first `rows` rows hold sums, by zeroing those that do not yet."""
-    if rows > scratch.started_rows:
-        unstarted = rows_in(scratch, scratch.accumulator, scratch.started_rows)
-        fill_with_zeros(unstarted, rows - scratch.started_rows, whole_vectors(columns))
-        scratch.started_rows = rows
-
-
-@inner
 def accumulate(
     scratch: Scratch,
     block: Block,
@@ -153,10 +144,10 @@ def accumulate(
     """`accumulator = beta * accumulator + weights @ key_rows`, in the block's rows."""
     end = block.lane + block.rows
     if block.lane >= scratch.started_rows:  # no row of the block has a sum yet
-        _start_rows(scratch, block.lane, columns)
+        start_rows(scratch, block.lane, columns)
         scratch.started_rows = end
         beta = OVERWRITE
-    _start_rows(scratch, end, columns)
+    start_rows(scratch, end, columns)
     matmul(
         rows_in(scratch, scratch.accumulator, block.lane),
         transposed(block_lanes(weights, block)),
