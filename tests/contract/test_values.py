@@ -75,6 +75,19 @@ def test_it_is_pytorchs_attention(attend):
     torch.testing.assert_close(results(attend, tensors, mask=allowed), results(torchs, tensors))
 
 
+@pytest.mark.parametrize("q_len", [2, 20])
+def test_an_infinite_sink_takes_all_of_the_weight_or_none(attend, q_len):
+    tensors, mask = qkv(1, 2, q_len, 9, 16), ks.causal(q_len, 9)
+    sinks = torch.tensor([math.inf, -math.inf])
+    got = results(attend, tensors | {"sinks": sinks}, mask=mask, return_lse=True)
+    plain = results(attend, tensors, mask=mask, return_lse=True)
+    assert (got["lse"][0, 0] == math.inf).all()
+    assert got["sinks"].isfinite().all()
+    for name in "out", "q", "k", "v":
+        assert not got[name][0, 0].any(), name
+        torch.testing.assert_close(got[name][0, 1], plain[name][0, 1])
+
+
 def test_cap_then_bias_then_sink(attend):
     q, k, v = (torch.tensor(x).view(1, 1, -1, 1) for x in ([2.0], [1.0, -3.0], [10.0, 20.0]))
     bias, sinks = torch.tensor([0.5, 1.0]).view(1, 1, 1, 2), torch.tensor([0.25])

@@ -59,7 +59,8 @@ def softmax(scores: Tensor, visible: Tensor, sinks: Tensor | None = None) -> tup
     else:
         sink = sinks.to(scores.dtype)[:, None, None]
     masked = torch.where(visible, scores, -math.inf)
-    logits = torch.cat([masked, sink.expand(*scores.shape[:-1], 1)], -1)
+    finite_sink = sink.clamp(max=torch.finfo(scores.dtype).max)  # +inf takes all of the weight
+    logits = torch.cat([masked, finite_sink.expand(*scores.shape[:-1], 1)], -1)
 
     row_max = logits.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     p = torch.exp(logits - row_max)
@@ -67,6 +68,7 @@ def softmax(scores: Tensor, visible: Tensor, sinks: Tensor | None = None) -> tup
     empty = row_sum == 0
     row_sum = torch.where(empty, 1, row_sum)
     lse = torch.where(empty, -math.inf, row_max + row_sum.log())
+    lse = torch.where((sink == math.inf) & ~lse.isnan(), sink, lse)
     weights = torch.where(visible, p[..., :-1] / row_sum, 0)
     return weights, lse[..., 0]
 

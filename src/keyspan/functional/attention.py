@@ -205,7 +205,7 @@ def _lse(result: Result, sinks: Tensor | None) -> Tensor:
     lse = log_sum + result.row_max
     if sinks is None:
         return lse
-    _, lse = _softmax_and_lse(torch.stack([lse, sinks[:, None].expand_as(lse)], -1))
+    _, lse = reference.softmax(lse[..., None], ~empty[..., None], sinks)
     return lse
 
 
@@ -270,7 +270,7 @@ def merge_attention(
                 "of equal (batch, heads, q_len, dim) outputs, and one of (batch, heads, q_len)."
             )
     stacked = torch.stack(list(lses), -1).to(sum_dtype(outputs[0].dtype))
-    shares, lse = _softmax_and_lse(stacked)
+    shares, lse = reference.softmax(stacked, stacked != -math.inf)
     merged = stacked.new_zeros(())
     for part, out in enumerate(outputs):
         share = shares[..., part, None]
@@ -279,8 +279,3 @@ def merge_attention(
         share = torch.where(out.any(-1, keepdim=True), share, share.detach())
         merged = merged + torch.where(seen, share * torch.where(seen, out, 0), 0)
     return merged.to(outputs[0].dtype), lse
-
-
-def _softmax_and_lse(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the softmax and the log-sum-exp of the last axis, in which `-inf` takes no part."""
-    return reference.softmax(logits, logits != -math.inf)
