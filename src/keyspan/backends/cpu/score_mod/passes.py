@@ -1,8 +1,6 @@
 """The loops that apply a score function, or its derivative, to one block of scores.
 
-Most of a function depends on less than the whole cell. ALiBi and relative biases depend on
-`kv_idx - q_idx` alone, so a block of 64 × 64 cells has only 127 different values. Each step
-therefore has a *level*, and is computed once for each value that it can take:
+Each step is computed once for each value that its level lets it take:
 
     forward     compute the uniform steps
                 for each of the levels lane, line and diagonal: compute its steps into strips
@@ -17,7 +15,6 @@ returns whether it may have written `-inf`.
 """
 
 import contextlib
-import enum
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +27,7 @@ from keyspan.backends.cpu.codegen import I8, I64, Builder, Value, call, rolled_l
 from keyspan.backends.cpu.host import LANES
 from keyspan.backends.cpu.matrix import LINE_BYTES
 from keyspan.backends.cpu.score_mod import operations
+from keyspan.backends.cpu.score_mod.levels import STRIP_LEVELS, Level, Levels
 from keyspan.backends.cpu.score_mod.operations import Known, emit_any, vector_type, zeros
 from keyspan.backends.cpu.scores import Cells
 from keyspan.backends.cpu.simd import (
@@ -44,8 +42,10 @@ from keyspan.backends.cpu.simd import (
 )
 from keyspan.score.derivative import differentiable, pull_back
 from keyspan.score.form import any_fault, form_of
-from keyspan.score.steps import COMPARISONS, POSITIONS, Step, ordered
+from keyspan.score.steps import POSITIONS, Step, ordered
 from keyspan.score.steps import constant as constant_step
+
+_SIDE = LINE_BYTES // FLOAT_BYTES  # the most lanes, and the most lines
 
 
 class Layout(NamedTuple):
@@ -69,64 +69,6 @@ class Layout(NamedTuple):
         return [*names, ("q_len",), ("groups",)]
 
 
-class Level(enum.Enum):
-    """What a step's value depends on, within one block."""
-
-    UNIFORM = enum.auto()
-    LANE = enum.auto()
-    LINE = enum.auto()
-    DIAGONAL = enum.auto()  # the lane less the line
-    CELL = enum.auto()
-
-
-_STRIP_LEVELS = (Level.LANE, Level.LINE, Level.DIAGONAL)
-_SIDE = LINE_BYTES // FLOAT_BYTES  # the most lanes, and the most lines
-
-
-class _Levels:
-    """Finds the level of any step."""
-
-    def __init__(self, lane_op: str) -> None:
-        self._lane_op = lane_op
-        self._found: dict[Step, Level] = {}
-        # For an int64 that is `a * lane + b * line` plus something uniform, `(a, b)`.
-        self._slopes: dict[Step, tuple[int, int]] = {}
-
-    def __getitem__(self, step: Step) -> Level:
-        for each in ordered([step], self._found.__contains__):
-            if each not in self._found:
-                self._found[each] = self._level(each)
-        return self._found[step]
-
-    def _level(self, step: Step) -> Level:
-        if step.op in ("score", "d_result"):
-            return Level.CELL
-        if step.op in ("q_idx", "kv_idx"):
-            self._slopes[step] = (1, 0) if step.op == self._lane_op else (0, 1)
-            return Level.LANE if step.op == self._lane_op else Level.LINE
-        levels = {self._found[x] for x in step.operands} - {Level.UNIFORM}
-        if not levels:
-            if step.dtype == torch.int64:
-                self._slopes[step] = 0, 0
-            return Level.UNIFORM
-        slopes = self._slopes_of(step)
-        if slopes is not None and step.op not in COMPARISONS:
-            self._slopes[step] = slopes
-        if len(levels) == 1 and Level.CELL not in levels:
-            return levels.pop()
-        return Level.DIAGONAL if slopes is not None and sum(slopes) == 0 else Level.CELL
-
-    def _slopes_of(self, step: Step) -> tuple[int, int] | None:
-        """The slopes of a sum, of a difference, or of the difference that a comparison tests."""
-        signs = {"add": (1, 1), "neg": (-1,)} | dict.fromkeys(("sub", *COMPARISONS), (1, -1))
-        if step.op not in signs or not all(x in self._slopes for x in step.operands):
-            return None
-        terms = [
-            (sign, *self._slopes[x]) for sign, x in zip(signs[step.op], step.operands, strict=True)
-        ]
-        return sum(sign * a for sign, a, _ in terms), sum(sign * b for sign, _, b in terms)
-
-
 class _Place(NamedTuple):
     """Where a vector of cells is in its block."""
 
@@ -141,7 +83,7 @@ class _Pass:
         function = ir.Function(module, ir.FunctionType(I64, [I64] * len(Cells._fields)), name)
         self.builder: Builder = ir.IRBuilder(function.append_basic_block())
         self.cells: Any = Cells(*function.args)
-        self.levels = _Levels(lane_op)
+        self.levels = Levels(lane_op)
         self._lane_op = lane_op
         self._slots = {name: slot for slot, name in enumerate(layout.names())}
         self._uniform: Known = {}
@@ -249,21 +191,20 @@ class _Pass:
     def _loaded(self, outputs: Sequence[Step]) -> list[Step]:
         """The steps that the cells load from strips, in order to compute `outputs`."""
         steps = ordered(outputs, lambda step: self.levels[step] != Level.CELL)
-        return [step for step in steps if self.levels[step] in _STRIP_LEVELS]
+        return [step for step in steps if self.levels[step] in STRIP_LEVELS]
 
     def fill_strips(self, outputs: Sequence[Step]) -> None:
         """Fill the strips that `outputs` need and that are not filled yet."""
         missing = [step for step in self._loaded(outputs) if step not in self._strips]
-        for level in _STRIP_LEVELS:
+        for level in STRIP_LEVELS:
             steps = [step for step in missing if self.levels[step] == level]
             if not steps:
                 continue
             self._strips |= {step: self.new_strip(step) for step in steps}
             with self.each_entry(level, steps) as (index, known):
                 for step in steps:
-                    stored = operations.emit_to_stored(
-                        self.builder, *self.compute([step], known), step.dtype
-                    )
+                    (value,) = self.compute([step], known)
+                    stored = operations.emit_to_stored(self.builder, value, step.dtype)
                     entry = self._entry(self._strips[step], step.dtype, index)
                     self.builder.store(stored, entry, align=1)
 
@@ -271,7 +212,7 @@ class _Pass:
         """Whether any of these conditions, none at the level of cells, may hold in the block."""
         builder = self.builder
         found = cgutils.alloca_once_value(builder, zeros(torch.bool))
-        for level in (Level.UNIFORM, *_STRIP_LEVELS):
+        for level in (Level.UNIFORM, *STRIP_LEVELS):
             steps = [step for step in conditions if self.levels[step] == level]
             if steps:
                 with self.each_entry(level, steps) as (_, known):
@@ -457,7 +398,7 @@ def emit_backward(module: Any, name: str, record: str, layout: Layout) -> None:
             emitter.end_line(strips[step], step, line, total)
 
     with builder.if_then(owns):
-        for level in (Level.UNIFORM, *_STRIP_LEVELS):
+        for level in (Level.UNIFORM, *STRIP_LEVELS):
             own = {step: strip for step, strip in strips.items() if levels[step] == level}
             if own:
                 _pass_strips_back(emitter, level, own, wanted)
