@@ -22,11 +22,17 @@ from keyspan.hf.state import Call, configs, findings_of, parts
 NO_LABEL = -100  # the label that transformers' losses skip
 
 
+def _markers(call: Call, side: str) -> Arguments:
+    """Return the call's markers, on the host. A decoder has its own mask and positions."""
+    given = call.arguments | call.on_host
+    markers = {name: given.get(name) for name in MARKERS}
+    return markers | {name: given.get(side + name) for name in ("attention_mask", "position_ids")}
+
+
 def documents_of(call: Call, side: str = "") -> Documents | None:
     """Return the documents of a call, or of its decoder if `side` is `"decoder_"`."""
     tokens = tokens_in(call.arguments, side)
-    names = {name: side + name if name in MARKERS[:2] else name for name in MARKERS}
-    markers = {name: call.on_host.get(own, call.arguments.get(own)) for name, own in names.items()}
+    markers = _markers(call, side)
     mask = markers["attention_mask"]
     if tokens is None or (tokens.ndim > 2 and not tokens.is_floating_point()):
         return None  # multiple choice flattens its rows for the model inside it
@@ -121,14 +127,14 @@ def check_prompt(call: Call) -> None:
     """Refuse a call of `generate` that marks documents. Its tokens may include the cached ones."""
     first_position = findings_of(call.model).first_position
     for side in ("", "decoder_"):
-        markers = {name: call.on_host.get(side + name) for name in MARKERS}
+        markers = _markers(call, side)
         tokens, mask = tokens_in(call.arguments, side), markers["attention_mask"]
         if holds_numbers(mask):
             raise _cannot_cache(call.model)
         if tokens is None or (mask is not None and mask.ndim != 2):
             continue
         past = 0 if mask is None else max(mask.shape[1] - tokens.shape[1], 0)
-        later_id = markers["seq_idx"] is not None and markers["seq_idx"].any()
+        later_id = markers["seq_idx"] is not None and np.asarray(markers["seq_idx"]).any()
         if later_id or read_documents(markers, tokens.shape[:2], first_position, past):
             raise _cannot_cache(call.model)
 

@@ -106,7 +106,7 @@ def _linear_layers(module: nn.Module) -> list[nn.Module]:
 @outside_graph
 def _gather_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     call = running.call
-    if call is None or call.trunk_output is None:
+    if call is None or call.trunk_output is None or not args:
         return None
     call.projection = None
     packing, hidden = call.trunk_output
