@@ -9,8 +9,9 @@ value is read once for all of them. Many visible keys are cut into *splits*.
         if the other splits are done:
             merge their states in order, and write the output
 
-A *state* has a row for each line: `row_max` and `row_sum`, each in all lanes of a vector, and then
-the line's accumulator. The states of a set of heads follow a count of its finished splits.
+A *state* has a row for each line: `row_max` in all lanes of a vector, a vector whose lanes add up
+to `row_sum`, and then the line's accumulator. The states of a set of heads follow a count of its
+finished splits.
 
 Scratch:
 
@@ -71,6 +72,7 @@ from keyspan.backends.cpu.simd import (
     INT_BYTES,
     LOWEST,
     VECTOR_BYTES,
+    differs,
     emit_fma,
     emit_load,
     emit_splat,
@@ -215,16 +217,18 @@ def _update_softmax(scratch: Scratch, region: Region, state: Matrix) -> None:
         new_max = row_max
         for lane in range(0, region.end_lane, LANES):
             new_max = maximum(load(cell(scores, line, lane)), new_max)
-        new_max = lane_maximum(new_max)
+        rescale = splat(1.0)
+        if differs(new_max, row_max):  # after the first few blocks, the maximum seldom rises
+            new_max = lane_maximum(new_max)
+            rescale = exp(row_max - new_max)
+            store(element(state, line, _ROW_MAX), new_max)
         block_sum = splat(0.0)
         for lane in range(0, region.end_lane, LANES):
             p = exp(load(cell(scores, line, lane)) - new_max)
             store(cell(scores, line, lane), p)
             block_sum = block_sum + p
-        rescale = exp(row_max - new_max)
         row_sum = load(element(state, line, _ROW_SUM))
-        store(element(state, line, _ROW_SUM), fma(row_sum, rescale, lane_sum(block_sum)))
-        store(element(state, line, _ROW_MAX), new_max)
+        store(element(state, line, _ROW_SUM), fma(row_sum, rescale, block_sum))
         write_float(float_at(scratch.rescale, line), first_lane(rescale))
 
 
@@ -330,7 +334,7 @@ def _attend_split(args: Arguments, scratch: Scratch, tile: Tile, split: int, sta
     while block.keys and done < split_start:
         done += block.keys
         block = next_block(args, tile, block)
-    while block.keys and done < split_end:
+    while block.keys and (done < split_end or split == splits - 1):
         upcoming = next_block(args, tile, block)
         _plan_prefetches(args, scratch, tile, block, upcoming)
         _attend_block(args, scratch, tile, block, state)
@@ -365,6 +369,7 @@ def _write_output(args: Arguments, scratch: Scratch, tile: Tile, states: Matrix)
         head = tile.head + folded_head
         row_max = element(state, 0, _ROW_MAX)
         row_sum = element(state, 0, _ROW_SUM)
+        store(row_sum, lane_sum(load(row_sum)))
         store(scratch.inv_sum, inverse_sum(args, head, load(row_max), load(row_sum)))
         out = rows_of(args.out, tile.batch, head, query)
         accumulator = submatrix(state, 0, _ACCUMULATOR)
