@@ -281,3 +281,13 @@ def with_a_score_function():
 
 def test_a_score_function_gets_the_positions_of_the_whole_sequence(on_ranks):
     on_ranks(with_a_score_function)
+
+
+def shared_keys():
+    tensors = qkv(1, 2, 50, 50, 8) | {"q": torch.randn(3, 2, 50, 8)}
+    for mask in ks.causal(50), ks.valid_lengths([40, 9, 30], 50):
+        assert_matches_reference(whole_attention, tensors, mask=mask)
+
+
+def test_keys_with_a_batch_of_one_serve_every_sequence(on_ranks):
+    on_ranks(shared_keys)

@@ -38,6 +38,7 @@ ONES = torch.ones(2, 2, 4, 4)
         ({"q": ONES.long()}, TypeError, "q is torch.int64"),
         ({"q": ONES[0]}, ValueError, r"q\[:, None\]"),
         ({"v": ONES[:, :, :3]}, ValueError, "same heads and length"),
+        ({"k": torch.ones(1, 2, 4, 4)}, ValueError, "both q's batch, or 1"),
         ({"q": torch.ones(2, 3, 4, 4)}, ValueError, "3 heads"),
         ({"v": ONES.to("meta")}, ValueError, "v is on meta"),
         (dict.fromkeys("qkv", ONES.double()) | {"backend": "cpu"}, ValueError, "float64"),

@@ -33,7 +33,7 @@ def attention(
 
     Args:
         q: `(batch, heads, shard, dim)`, from `layout.shard`.
-        k: `(batch, kv_heads, shard, dim)`, where `kv_heads` divides `heads`.
+        k: `(batch, kv_heads, shard, dim)`, where `kv_heads` divides `heads`. The batch may be 1.
         v: `(batch, kv_heads, shard, v_dim)`.
         layout: The mask, and which rank owns which positions.
         scale: The factor on `q·k`, by default `dim ** -0.5`.
@@ -53,8 +53,9 @@ def attention(
             scale=_comparable(scale), softcap=_comparable(softcap), sinks=_comparable(sinks)
         )
         facts.update(score_mod=_summarize_function(score_mod, q))
-    k = FetchKeys.apply(k.to(dtype), layout._transfers)
-    v = FetchKeys.apply(v.to(dtype), layout._transfers)
+    transfers = layout._shared_transfers if len(k) == 1 else layout._transfers
+    k = FetchKeys.apply(k.to(dtype), transfers)
+    v = FetchKeys.apply(v.to(dtype), transfers)
     if isinstance(sinks, Tensor):
         sinks = Replicated.apply(at_least_float32(sinks), layout.group)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}

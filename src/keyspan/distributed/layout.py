@@ -12,7 +12,7 @@ from torch import Tensor
 
 from keyspan.distributed.agreement import Group, agreement
 from keyspan.distributed.dealing import deal, remote_keys
-from keyspan.distributed.exchange import arrange_transfers
+from keyspan.distributed.exchange import Transfers, arrange_transfers
 from keyspan.mask.arguments import integer
 from keyspan.mask.core import Mask, spans_of
 from keyspan.mask.spans import Array, Shared, Spans
@@ -57,6 +57,14 @@ class Layout:
             remote = remote_keys(own_rows, self._positions)
         self._transfers = arrange_transfers(group, self._shards, remote)
         self._local_mask = own_rows[..., self._transfers.local_positions]
+        self._remote_of_any = remote.any(0, keepdims=True)
+
+    @functools.cached_property
+    def _shared_transfers(self) -> Transfers:
+        """The transfers of keys that all sequences share. The first use is a collective call."""
+        if self.mask.shape[0] == 1:
+            return self._transfers
+        return arrange_transfers(self.group, self._shards, self._remote_of_any)
 
     @property
     def positions(self) -> Tensor:

@@ -76,11 +76,13 @@ def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> Shape:
     batch, heads, q_len, dim = q.shape
     k_batch, kv_heads, kv_len, k_dim = k.shape
     v_batch, v_heads, v_len, v_dim = v.shape
-    alike = batch == k_batch == v_batch and kv_heads == v_heads and kv_len == v_len
-    if not (alike and dim == k_dim and dim > 0 and v_dim > 0):
+    alike = k_batch == v_batch and kv_heads == v_heads and kv_len == v_len
+    batch_fits = k_batch == batch or k_batch == 1
+    if not (alike and batch_fits and dim == k_dim and dim > 0 and v_dim > 0):
         raise ValueError(
-            f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}. Give all one "
-            "batch, q and k one dim, and k and v the same heads and length. No dim may be 0."
+            f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}. Give q and k "
+            "one dim, and k and v the same heads and length. Give both q's batch, or 1. "
+            "No dim may be 0."
         )
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(

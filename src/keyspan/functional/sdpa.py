@@ -91,9 +91,11 @@ def _split_masks(
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Give the inputs four axes or more, equal batch axes, and heads as `attention` takes them."""
+    """Give the inputs four axes or more, and batch axes and heads as `attention` takes them."""
     if q.ndim == 4 and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return q, k, v
+    if q.ndim == 4 and k.shape[:-2] == v.shape[:-2] == (1, q.shape[1]):
+        return q, k, v  # expanded, they would get a gradient for each sequence
     _check_each(q, k, v)
     given = q.shape, k.shape, v.shape
     ndim = max(4, q.ndim, k.ndim, v.ndim)
