@@ -1,6 +1,7 @@
 """The package as a whole: what importing it loads, and which way its imports point."""
 
 import ast
+import graphlib
 import itertools
 import re
 
@@ -63,6 +64,10 @@ def test_imports_point_one_way():
         assert own in depth, f"{own} has no place in LAYERS"
         for part in set(map(part_of, IMPORTS[path])) - {own, "__init__"}:
             assert depth[part] > depth[own], f"{path.relative_to(SOURCE)} imports {part}"
+
+
+def test_no_files_import_each_other():
+    graphlib.TopologicalSorter(IMPORTS).prepare()  # its CycleError lists the files
 
 
 def test_the_oracle_imports_nothing_from_the_package():

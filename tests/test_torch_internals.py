@@ -12,6 +12,7 @@ from tests.support import ROOT, run_python
 SOURCE = ROOT / "src" / "keyspan"
 OWNERS = torch.ones(1), torch.nn.Linear(1, 1), torch.ops.aten.add.Tensor
 PRIVATE_ATTRIBUTES = {name for owner in OWNERS for name in dir(owner)}
+PRIVATE_ATTRIBUTES -= {"_indices", "_values"}  # of sparse tensors, but common names too
 PROCESS_WIDE = {"torch.compiler.is_compiling", "torch.compiler.is_exporting"}
 
 
@@ -40,6 +41,16 @@ def private_uses(tree):
 def test_the_search_finds_each_kind_of_use():
     code = "import torch\nfrom torch.utils import _pytree\ntorch._C.f(x._version, self._mine)"
     assert set(private_uses(ast.parse(code))) == {"_pytree", "torch._C", "x._version"}
+
+
+def test_no_other_file_uses_a_private_name():
+    paths = set(SOURCE.rglob("*.py")) - {SOURCE / "torch_internals.py"}
+    uses = {
+        f"{path.relative_to(SOURCE)}: {use}"
+        for path in paths
+        for use in private_uses(ast.parse(path.read_text("utf-8")))
+    }
+    assert sorted(uses) == []
 
 
 def test_this_pytorch_has_them_all():

@@ -52,7 +52,7 @@ _SetExcludedKey = _find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook")
 _func_transforms = _find("torch._C._functorch:get_interpreter_stack")
 _dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
-_without_func_transforms = _find("torch._C:_DisableFuncTorch")
+without_func_transforms = _find("torch._C:_DisableFuncTorch")
 set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 
 # Tensors.
@@ -117,6 +117,16 @@ def is_recorded() -> bool:
         or _get_dispatch_mode(_PROXY_MODE) is not None
         or _is_jit_tracing()
     )
+
+
+def hides_values() -> bool:
+    """Return whether this call `is_recorded` so that not even its integers can be read.
+
+    `torch.func.grad` and `jvp` only wrap them: see `torch.func.debug_unwrap`.
+    """
+    if is_compiling() or is_under("Vmap"):
+        return True
+    return _get_dispatch_mode(_PROXY_MODE) is not None or _is_jit_tracing()
 
 
 def is_profiling() -> bool:
@@ -194,7 +204,7 @@ def has_tangent(tensors: Iterable[Tensor | None]) -> bool:
     if torch.compiler.is_dynamo_compiling() or is_under("Jvp"):
         return True
     unpack = torch.autograd.forward_ad.unpack_dual
-    with _without_func_transforms():
+    with without_func_transforms():
         return any(
             x is not None and unpack(torch.func.debug_unwrap(x)).tangent is not None
             for x in tensors
@@ -296,6 +306,14 @@ def has_global_hooks() -> bool:
 def mark_length_dynamic(vector: Tensor) -> None:
     """Do what `torch._dynamo.maybe_mark_dynamic(vector, 0)` does, without its slow import."""
     vector.__dict__.update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
+
+
+def not_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `torch.compile` skip `function`, and still compile what it calls.
+
+    `torch.compiler.disable(recursive=False)` would raise while any thread runs `torch.export`.
+    """
+    return _find("torch._dynamo.decorators:skip")(function)
 
 
 def assume_constant_result(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -82,7 +82,7 @@ class _Product(torch.autograd.Function):
 class _Dots(_Product):
     @staticmethod
     def forward(x: Tensor, y: Tensor, visible: Tensor) -> Tensor:
-        return torch.where(visible, x @ y.mT, 0)
+        return torch.where(visible, x @ y.transpose(-2, -1), 0)  # ONNX's old exporter lacks `mT`
 
     @staticmethod
     def backward(ctx: Any, d_dots: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -5,12 +5,14 @@ the function, and only a call that something traces, transforms or profiles goes
 `torch.ops.keyspan`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from keyspan import torch_internals
 from keyspan.functional.signature import Signature
@@ -21,6 +23,7 @@ R = TypeVar("R")
 
 # Not torch.library.custom_op, whose first call imports the compiler: that takes a second.
 _library = torch.library.Library("keyspan", "FRAGMENT")
+_AUTOGRAD_KEYS = "AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
@@ -167,6 +170,9 @@ class Operator(Generic[P, R]):
         torch.library.register_autograd(
             registered, backward, setup_context=setup_context, lib=_library
         )
+        for key in _AUTOGRAD_KEYS:
+            kernel = functools.partial(_refuse_tangents, torch.library.get_kernel(registered, key))
+            _library.impl(name, kernel, key, with_keyset=True)
         return registered
 
     def _dispatch(self, fields: Sequence[Any]) -> R:
@@ -253,6 +259,19 @@ def takes_dense_way(signature: Signature, fields: Sequence[Any]) -> bool:
     return torch_internals.is_forward_ad_active() and torch_internals.has_tangent(
         [] if torch.compiler.is_dynamo_compiling() else signature.tensors(fields)
     )
+
+
+def _refuse_tangents(kernel: Any, keys: Any, *fields: Any) -> Any:
+    """Run an operator's autograd kernel, which would drop forward-mode tangents in silence."""
+    if torch_internals.is_forward_ad_active() and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
+        for x in torch_internals.tree_leaves(fields)
+    ):
+        raise RuntimeError(
+            "An exported or traced graph with keyspan's operators has no forward mode. "
+            "Differentiate the module or function that it was traced from."
+        )
+    return kernel.call_boxed(keys, *fields)
 
 
 def _function(name: str, **methods: Any) -> Callable[..., tuple[Any, ...]]:

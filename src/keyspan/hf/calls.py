@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from keyspan.hf import documents, heads, packing, packing_probe, predicates, probe
+from keyspan.hf import documents, heads, packing, packing_probe, predicates, probe, tracing
 from keyspan.hf.arguments import Arguments, as_passed, by_name, cache_in, takes, to_host, tokens_in
 from keyspan.hf.attention import attention_function
 from keyspan.hf.markers import MARKERS
 from keyspan.hf.masks import mask_function
 from keyspan.hf.state import (
     ATTRIBUTE,
-    HOST_WORK,
     NAME,
     Call,
     CannotMergeError,
@@ -35,15 +34,20 @@ from keyspan.hf.state import (
     running,
     state_of,
 )
-from keyspan.torch_internals import are_func_transforms_active, is_jit_tracing
+from keyspan.torch_internals import (
+    are_func_transforms_active,
+    hides_values,
+    is_jit_tracing,
+    is_recorded,
+    not_compiled,
+    without_func_transforms,
+)
 
 _REPLICA = "keyspan_replica"  # the keyword under which a replica names itself to the wrapper
 _SIDES = ("", "encoder_", "decoder_")
 _MARKER_NAMES = frozenset(side + name for side in _SIDES for name in MARKERS)
 
 _probing = threading.RLock()
-# The compiler skips a function with this mark, and still compiles the model that it calls.
-_not_compiled = torch.compiler.disable(recursive=False, reason=HOST_WORK)
 _as_passed = outside_graph(as_passed)
 
 
@@ -93,6 +97,11 @@ def verify(model: PreTrainedModel) -> None:
     with _probing:
         if state.is_ready or state.is_probing or not is_switched(model):
             return
+        if is_recorded():
+            raise ValueError(
+                f"keyspan has not checked this {type(model).__name__} yet, and cannot while it is "
+                "traced. Call keyspan.hf.enable(model) first."
+            )
         for part in parts(model):
             attach(part)
         states = [state_of(part) for part in parts(model)]
@@ -119,7 +128,7 @@ def _name_replica(
     return None if model is original else (args, kwargs | {_REPLICA: model})
 
 
-@_not_compiled
+@not_compiled
 def _forward(model: PreTrainedModel, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _REPLICA in kwargs:
         model = kwargs.pop(_REPLICA)
@@ -145,7 +154,7 @@ _pack = outside_graph(packing.pack_call)
 _unpack = outside_graph(packing.PackedCall.unpack)
 
 
-@_not_compiled
+@not_compiled
 def _run(call: Call, forward: Callable[..., Any], positional: int) -> Any:
     args, kwargs = _as_passed(call.arguments, positional)
     interrupted = running.call
@@ -204,6 +213,12 @@ def _open_forward(model: PreTrainedModel, args: tuple[Any, ...], kwargs: Argumen
     call = Call(model, arguments, outer, _wants_weights(model, arguments, outer))
     call.generating = generating
     call.cached = cache is not None if outer is None else outer.cached
+    if hides_values():
+        if outer is None:
+            tracing.refuse_documents(call)
+        if takes(model, "input_ids") and not takes(model, "decoder_input_ids"):
+            _hide_gaps(call)
+        return call
     if call.generating and cache is not None and cache.get_seq_length() > 0:
         return call  # the prompt has been checked, and steps must be quick
     if outer is not None and outer.build_mask is not None:
@@ -214,7 +229,17 @@ def _open_forward(model: PreTrainedModel, args: tuple[Any, ...], kwargs: Argumen
     call.may_pack = state.trunk is not None and not are_func_transforms_active()
     if state.head_reads is not None:
         heads.attach(model)
-    call.on_host = _host_copies(call, _batch_tensors(arguments) if state.packs else {})
+    if not are_func_transforms_active():
+        return _read_markers(call)
+    call.arguments = {name: tracing.unwrap_integers(x) for name, x in arguments.items()}
+    with without_func_transforms():
+        return _read_markers(call)
+
+
+def _read_markers(call: Call) -> Call:
+    """Copy the call's markers to the host, and keep the documents that they mark apart."""
+    model, arguments, outer = call.model, call.arguments, call.outer
+    call.on_host = _host_copies(call, _batch_tensors(arguments) if state_of(model).packs else {})
     if outer is not None and _has_read(outer, arguments):
         call.read = outer.read
     elif takes(model, "decoder_input_ids"):

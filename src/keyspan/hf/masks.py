@@ -22,8 +22,10 @@ from keyspan.hf.state import (
     outside_graph,
     running,
 )
+from keyspan.mask.arguments import raise_if
+from keyspan.mask.core import operand_of
 from keyspan.mask.packing import Packing
-from keyspan.torch_internals import is_traced, tree_map_only
+from keyspan.torch_internals import is_recorded, is_traced, tree_map_only
 
 
 class LayerMask:
@@ -101,7 +103,7 @@ def mask_function(
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
-    kv_offset: int | Tensor = 0,
+    kv_offset: Any = 0,
     mask_function: Predicate = causal_mask_function,
     attention_mask: Tensor | Mask | LayerMask | None = None,
     dtype: torch.dtype = torch.float32,
@@ -126,7 +128,9 @@ def mask_function(
         wants_weights = call is not None and call.wants_weights
         like = {"dtype": dtype, "device": torch.device(device)}
         return attention_mask._changed(wants_weights=wants_weights, **like)
-    cells = Cells(batch_size, q_length, kv_length, int(q_offset), int(kv_offset), device)
+    if not is_recorded():
+        q_offset, kv_offset = int(q_offset), int(kv_offset)
+    cells = Cells(batch_size, q_length, kv_length, q_offset, kv_offset, device)
     return layer_mask(call, mask_function, cells, attention_mask, dtype)
 
 
@@ -136,7 +140,7 @@ def layer_mask(
     """Build the mask in which `predicate` holds, without the keys that `keep` marks as padding."""
     if call is not None and call.build_mask is not None:
         mask = call.build_mask(predicate, cells, keep)
-    elif is_open_step(predicate, cells) and not is_traced():
+    elif not is_traced() and is_open_step(predicate, cells):
         mask = _step_mask(cells, keep)
     else:
         mask = to_mask(predicate, cells, keep)
@@ -147,7 +151,7 @@ def layer_mask(
     if call.is_generate:
         result.rule = predicate, keep
     if mask is not None:
-        _check_empty_rows(mask, findings_of(call.model).reads_padding)
+        mask = result.mask = _check_empty_rows(mask, findings_of(call.model).reads_padding)
     if call.packing is not None:
         try:
             result.mask = call.packing.pack_mask(mask)
@@ -171,19 +175,23 @@ def _padding_mask(keep: bytes, batch: int) -> Mask:
     return ks.padding(np.frombuffer(keep, bool).reshape(batch, -1), 1)
 
 
-def _check_empty_rows(mask: Mask, padding_read: tuple[str, ...]) -> None:
+def _check_empty_rows(mask: Mask, padding_read: tuple[str, ...]) -> Mask:
     """Refuse rows that see nothing, on a side where the model's real tokens read their padding.
 
-    Such a row gives zeros here, and an average in eager attention.
+    Such a row gives zeros here, and an average in eager attention. A traced graph makes the check
+    when it computes the mask that this returns.
     """
-    if not padding_read:
-        return
-    sees = mask.row_counts() > 0
     for side in padding_read:
+        sees = mask.row_counts() > 0
         rows = sees if side == "right" else sees.flip(-1)
-        if (rows[..., :-1] & ~rows[..., 1:]).any():
-            raise ValueError(
-                f"attention_mask pads on the {side}, but this model's real tokens read that "
-                "padding outside its attention mask, so keyspan would differ from eager attention. "
-                "Pad on the other side, or batch sequences of one length."
-            )
+        fault = (rows.long().cumsum(-1).gt(0) & ~rows).any()  # an empty row after one that sees
+        message = (
+            f"attention_mask pads on the {side}, but this model's real tokens read that "
+            "padding outside its attention mask, so keyspan would differ from eager attention. "
+            "Pad on the other side, or batch sequences of one length."
+        )
+        if is_recorded():
+            mask = Mask(raise_if(operand_of(mask), fault, message), mask.shape, mask.device)
+        elif fault:
+            raise ValueError(message)
+    return mask

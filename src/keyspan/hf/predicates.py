@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_mask
 from torch.nn.functional import pad
 from transformers import masking_utils as library
 
 import keyspan as ks
 from keyspan import Mask
+from keyspan.torch_internals import is_recorded
 
 Predicate = Callable[..., Any]
 
@@ -30,7 +32,7 @@ class Cells(NamedTuple):
     batch: int
     q_len: int
     kv_len: int
-    q_offset: int
+    q_offset: Any  # an int, or in a traced call a static cache's tensor
     kv_offset: int
     device: torch.device | str = "cpu"
     ranks: Tensor | None = None  # each token's place in its document, where rows hold several
@@ -64,9 +66,10 @@ def to_mask(predicate: Predicate, cells: Cells, keep: Tensor | None = None) -> M
     """Return the cells for which `predicate` holds, less the keys that `keep` marks as padding."""
     reader = _readers.get(getattr(predicate, "__code__", None))
     mask = _evaluate(predicate, cells) if reader is None else reader(cells, **_captured(predicate))
-    if keep is None or (keys := cells.keys(keep).bool()).all():
+    if keep is None:
         return mask
-    return mask & ks.padding(keys, cells.q_len)
+    keys = cells.keys(keep).bool()
+    return mask & ks.padding(keys, cells.q_len) if is_recorded() or not keys.all() else mask
 
 
 def is_open_step(predicate: Predicate, cells: Cells) -> bool:
@@ -102,6 +105,8 @@ def _captured(predicate: Predicate) -> dict[str, Any]:
 def _evaluate(predicate: Predicate, cells: Cells) -> Mask:
     """Ask an unknown predicate about every cell, a chunk of rows at a time."""
     shifted = library.add_offsets_to_mask_function(predicate, cells.q_offset, cells.kv_offset)
+    if is_recorded():  # the graph must ask it again for each input
+        return Mask.from_dense(create_mask(shifted, cells.batch, 1, *cells[1:3], cells.device))
     return Mask.from_mask_mod(shifted, cells.batch, 1, *cells[1:3], device=cells.device)
 
 

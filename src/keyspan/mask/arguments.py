@@ -290,3 +290,15 @@ def require_own_positions(what: str, q_len: int, kv_len: int) -> None:
 def flags(name: str, values: Tensor) -> Tensor:
     """Return bools, or zeros and ones, as bools on the CPU."""
     return values.cpu() if values.dtype == torch.bool else integers(name, values, 0, 1).bool()
+
+
+@untraced(lambda x, *_: torch.empty_like(x), onnx=onnx_forms.require_false)
+def _require_false(fault: Tensor, message: str) -> Tensor:
+    if fault:
+        raise ValueError(message)
+    return fault.clone()
+
+
+def raise_if(x: Tensor, fault: Tensor, message: str) -> Tensor:
+    """Return a copy of `x` that raises a `ValueError` if `fault` is set, also in a traced graph."""
+    return x.masked_fill(_require_false(fault, message).to(x.device), 0)

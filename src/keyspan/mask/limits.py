@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from keyspan import torch_internals
@@ -12,14 +13,23 @@ MAX_ROWS = MAX_SPANS = 2**28
 MAX_CELLS = 2**33
 
 
+def _exceeds(size: int, limit: int) -> bool:
+    """Compare without narrowing a dynamic size. The operators check theirs again when they run."""
+    if not (isinstance(size, torch.SymInt) or torch.compiler.is_dynamo_compiling()):
+        return size > limit
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(size > limit)
+
+
 def check_shape(shape: Sequence[int]) -> None:
     """Refuse a `(batch, heads, q_len, kv_len)` that no mask may have."""
     batch, heads, q_len, kv_len = shape
-    if q_len > MAX_LENGTH or kv_len > MAX_LENGTH:
+    if _exceeds(q_len, MAX_LENGTH) or _exceeds(kv_len, MAX_LENGTH):
         raise ValueError(
             f"q_len is {q_len} and kv_len is {kv_len}: the limit is 2**31 - 1. Split the sequence."
         )
-    if batch * heads * q_len > MAX_ROWS:
+    if _exceeds(batch * heads * q_len, MAX_ROWS):
         raise ValueError(
             f"A mask of shape {tuple(shape)} has {batch * heads * q_len} rows: the limit is 2**28. "
             "Split the batch, or share one mask among the heads."
@@ -28,7 +38,7 @@ def check_shape(shape: Sequence[int]) -> None:
 
 def check_spans(count: int) -> None:
     """Refuse a mask that would store too many spans."""
-    if count > MAX_SPANS:
+    if _exceeds(count, MAX_SPANS):
         raise ValueError(
             f"This mask needs {count} spans: the limit is 2**28. "
             "Split the batch, or use a pattern with fewer gaps in each row."
@@ -38,7 +48,7 @@ def check_spans(count: int) -> None:
 def check_cells(what: str, shape: Sequence[int]) -> None:
     """Refuse a dense tensor of `shape` that would be too large. `what` names it."""
     batch, heads, q_len, kv_len = shape
-    if batch * heads * q_len * kv_len > MAX_CELLS:
+    if _exceeds(batch * heads * q_len * kv_len, MAX_CELLS):
         raise ValueError(
             f"{what} would have shape {tuple(shape)}: the limit is 2**33 cells. "
             "Ask for a slice of the rows."

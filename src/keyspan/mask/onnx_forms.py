@@ -1,8 +1,8 @@
 """The operations on masks once more, in standard operators on bool tensors, for ONNX.
 
 An ONNX graph cannot call keyspan. So while `torch.onnx.export` traces, a `Mask` holds its bool
-cells in place of encoded spans, and each `untraced` function runs its namesake here. A graph cannot
-raise either, so these check no values.
+cells in place of encoded spans, and each `untraced` function runs its namesake here. These do not
+check that values are in range.
 """
 
 from collections.abc import Sequence
@@ -95,3 +95,8 @@ def take_slice(mask: Tensor, axis: int, start: int, stop: int, step: int) -> Ten
 
 def take(mask: Tensor, axis: int, index: Tensor) -> Tensor:
     return as_cells(mask)[(slice(None),) * axis + (index,)]
+
+
+def require_false(fault: Tensor, message: str) -> Tensor:
+    """ONNX has no assertion, but ONNX Runtime raises for an index that is out of range."""
+    return fault.reshape(1).index_select(0, fault.long().reshape(1))[0]

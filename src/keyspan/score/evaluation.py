@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from keyspan.mask.encoding import untraced
+from keyspan.mask.onnx_forms import require_false
 from keyspan.score.derivative import derivative_of
 from keyspan.score.form import ScoreIndexError, ScoreMod, any_fault, fault_message, form_of
 from keyspan.score.steps import POSITIONS, Step, ordered
@@ -111,7 +112,10 @@ def _read(tensor: Tensor, indices: list[Tensor], for_autograd: bool) -> Tensor:
     return source[tuple(torch.atleast_1d(x) for x in indices)].to(tensor.dtype)
 
 
-@untraced(lambda visible, *_: torch.empty_like(visible))
+@untraced(
+    lambda visible, *_: torch.empty_like(visible),
+    onnx=lambda visible, faulty, message: visible & ~require_false(faulty.any(), message),
+)
 def _unless_faulty(visible: Tensor, faulty: Tensor, message: str) -> Tensor:
     """A copy of `visible`, so that no tracer drops the check. It raises if any cell is `faulty`."""
     if not faulty.is_meta and faulty.any():
