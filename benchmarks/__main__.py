@@ -20,6 +20,7 @@ NAMES = [
     "interfaces",
     "vit",
     "resources",
+    "scaling",
     "layers",
     "hf",
     "distributed",

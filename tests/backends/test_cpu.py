@@ -268,7 +268,7 @@ def test_carried_sums_are_right_hide_nan_and_keep_their_bits(threads, dtype, hea
         for name, value in exact.items():
             assert (want[name] - value).norm() <= 4 * torch.finfo(dtype).eps * value.norm(), name
         spoiled = tensors | {n: tensors[n].where(seen[:, None], torch.nan) for n in "kv"}
-        for count in 2, 9:
+        for count in 2, 9, 64:
             threads(count)
             got = results(ks.attention, spoiled, mask=mask)
             assert all(same_bits(got[name], want[name]) for name in want)

@@ -3,7 +3,8 @@
 Each file uses only those below it in this list.
 
     calls                       the entry points: cut a call into tasks and launch its kernel
-    forward, backward, decode   the attention kernels
+    forward, decode             the kernels of the forward pass
+    backward_tasks, backward    the kernel of the backward pass: its tasks, and one tile of those
     softmax                     the kernel of `masked_softmax`
     tiles                       the matrix products of a tile that both passes share
     scores                      what changes a block's scores, and the derivative of that

@@ -31,6 +31,7 @@ _write_tensor_fields = struct.Struct("q" * len(_TENSOR_FIELDS)).pack_into
 _write_address = struct.Struct("q").pack_into
 
 _NUMBER_CODES = {int: "q", bool: "q", float: "d"}  # as both `struct` and NumPy read them
+COUNTER_BYTES = 64  # at the start of each row of `Memory.task_results`
 _COUNTERS = "tasks_taken", "threads_started"
 
 
@@ -132,7 +133,8 @@ class Team(NamedTuple):
 
 class Memory(NamedTuple):
     scratch: Tensor  # each thread's, one after another
-    split_states: Tensor | None  # where decoding's tasks leave their results, if they must merge
+    # A row for each set of tasks whose results the last of them merges. It starts with a counter.
+    task_results: Tensor | None
 
 
 class Dropout(NamedTuple):
@@ -157,6 +159,9 @@ class BackwardTasks(NamedTuple):
     task_sequences: int  # how many sequences one task spans
     task_kv_heads: int  # and how many heads of keys
     key_sequences: int  # how many sequences share one `k` and `v`: 1, or all
+    tiles_per_key: int  # how many tiles use one head of keys
+    deferred_keys: int  # see `backward_tasks`. Unless it is 0, `carries_keys` is true
+    deferred_bytes: int  # for each tile
     parts: int  # the tasks that share those heads
     unfused: bool  # see `contract`
     carries_keys: bool  # whether a sum of dK or dV may be long enough for `sums` to carry it

@@ -13,10 +13,7 @@
             accumulator += d_scores @ K
         dQ[tile] = scale * accumulator
 
-No two tasks write to one gradient, so there are no atomics. With enough heads, a task is a whole
-head of keys. With few, each is cut into *parts*: a part owns a range of the queries and a range of
-the keys, and a block that belongs to two parts is computed by both. Each sum has the same order
-however the work is cut, so the bits do not depend on the number of threads.
+This file is the body of that loop, for one tile. `backward_tasks` deals the tiles to threads.
 
 A hidden NaN would reach a gradient as `0 * NaN`. A tile therefore uses NaN-safe products if its `Q`
 or `d_out` is not finite, and computes its `dQ` again with them if that is not finite.
@@ -31,22 +28,20 @@ Scratch:
     q_lines, d_out_lines                         the same, transposed
     k_rows, v_rows                               a block's keys and values, if they need converting
     accumulator, total                           a row for each query (see `sums`)
-    extra                                        the `KeySums` of dK and dV
 """
 
 from typing import NamedTuple
 
 from keyspan.backends.contract import FEW_KEYS
-from keyspan.backends.cpu.arguments import Arguments, per_row, rows_of, take_task
+from keyspan.backends.cpu.arguments import Arguments, per_row, rows_of
 from keyspan.backends.cpu.blocks import (
     GRAIN,
     Block,
     Tile,
+    block_reaching,
     first_block,
-    key_range,
     next_block,
     sees_keys,
-    tile_of,
 )
 from keyspan.backends.cpu.codegen import shared
 from keyspan.backends.cpu.host import LANES
@@ -62,7 +57,6 @@ from keyspan.backends.cpu.matrix import (
     submatrix,
     transpose_in,
 )
-from keyspan.backends.cpu.prefetch import clear_prefetches, push_prefetch
 from keyspan.backends.cpu.scores import (
     NEGATIVE_INFINITY,
     ZERO,
@@ -76,16 +70,14 @@ from keyspan.backends.cpu.scores import (
     pad_for_exp_batch,
     with_bias,
 )
-from keyspan.backends.cpu.scratch import Scratch, rows_in, take_scratch
+from keyspan.backends.cpu.scratch import Scratch, rows_in
 from keyspan.backends.cpu.simd import (
     EXP_BATCH,
     exp,
     exp_batch,
     float_at,
     fma,
-    int_at,
     load,
-    read_int,
     splat,
     store,
     whole_vectors,
@@ -97,9 +89,6 @@ from keyspan.backends.cpu.sums import (
     collect_accumulator,
     count_key_terms,
     is_time_to_carry,
-    place_key_sums,
-    write_key_sums,
-    zero_key_sums,
 )
 from keyspan.backends.cpu.tiles import (
     accumulate,
@@ -109,23 +98,22 @@ from keyspan.backends.cpu.tiles import (
     float32_values,
     keys_for_dots,
     load_queries,
-    prefetch_keys,
     write_accumulator,
 )
 from keyspan.backends.jit import inner
 from keyspan.backends.plan.layout import TILE, TILE_WORK
 
-_LAST_TASKS = 4  # for each thread. A thread takes one of these only when it is free
 
+class Owned(NamedTuple):
+    """What a task writes during one visit to a tile. Other tasks write the rest."""
 
-class Part(NamedTuple):
-    """The ranges of queries and of keys whose gradients a task writes."""
-
-    query: int
-    query_end: int
-    key: int
+    queries: bool  # the tile's dQ and delta
+    score_tensors: bool  # the tile's terms in the gradients of a score function's tensors
+    key: int  # the tile's terms in dK, dV and the bias's gradient, for the keys `key:key_end`
     key_end: int
-    sums: KeySums
+    sums: KeySums  # where those of dK and dV are added
+    deferred_keys: int  # the terms in dK and dV of the keys before this one are set aside,
+    deferred: KeySums  # here
 
 
 # One block
@@ -175,30 +163,31 @@ def backpropagate_softmax(scratch: Scratch, region: Region) -> None:
 
 @inner
 def _add_to_key_gradients(
-    args: Arguments, scratch: Scratch, block: Block, part: Part, key: int, keys: int, nan_safe: bool
+    args: Arguments,
+    scratch: Scratch,
+    block: Block,
+    sums: KeySums,
+    key: int,
+    keys: int,
+    nan_safe: bool,
 ) -> None:
     """Add to dV and dK for `keys` keys of a block, from `key` on."""
     probs = submatrix(block_lanes(scratch.scores, block), key - block.key, 0)
     d_scores = submatrix(block_lanes(scratch.d_scores, block), key - block.key, 0)
     d_out = rows_in(scratch, scratch.d_out_rows, block.lane)
     queries = rows_in(scratch, scratch.q_rows, block.lane)
-    d_v = submatrix(part.sums.v, key, 0)
-    d_k = submatrix(part.sums.k, key, 0)
-    count_key_terms(args, part.sums, key, key + keys)
+    d_v = submatrix(sums.v, key, 0)
+    d_k = submatrix(sums.k, key, 0)
+    count_key_terms(args, sums, key, key + keys)
     matmul(d_v, probs, d_out, keys, args.v_dim, block.rows, ADD, nan_safe, scratch.prefetches)
     matmul(d_k, d_scores, queries, keys, args.dim, block.rows, ADD, nan_safe, scratch.prefetches)
 
 
 @inner
-def _owns_queries(part: Part, tile: Tile) -> bool:
-    return part.query <= tile.query < part.query_end
-
-
-@inner
 def _backpropagate_block(
-    args: Arguments, scratch: Scratch, tile: Tile, block: Block, part: Part, nan_safe: bool
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, owned: Owned, nan_safe: bool
 ) -> None:
-    """Add a block to those gradients that the part owns."""
+    """Add a block to those gradients that are owned."""
     region = block_region(block)
     keys = keys_for_dots(args, scratch, tile, block)
     block = _compute_scores_and_d_probs(args, scratch, tile, block, keys)
@@ -207,17 +196,20 @@ def _backpropagate_block(
     backpropagate_softmax(scratch, region)
     if args.seed.address:
         multiply(scratch.scores, scratch.keep, region)
-    own_key = max(block.key, part.key)
-    own_keys = min(block.key + block.keys, part.key_end) - own_key
-    # A tile's second visit is by a part that owns no keys.
-    owns_block = _owns_queries(part, tile) and part.key_end > 0
-    backpropagate_scores(args, scratch, tile, block, own_key, own_keys, owns_block)
+    own_key = max(block.key, owned.key)
+    own_keys = min(block.key + block.keys, owned.key_end) - own_key
+    backpropagate_scores(args, scratch, tile, block, own_key, own_keys, owned.score_tensors)
     nan_safe = nan_safe and block.bitmasks != 0
     hide_in_block(scratch.scores, block, SKIP if nan_safe else ZERO)
     hide_in_block(scratch.d_scores, block, SKIP if nan_safe else ZERO)
     if own_keys > 0:
-        _add_to_key_gradients(args, scratch, block, part, own_key, own_keys, nan_safe)
-    if _owns_queries(part, tile):
+        _add_to_key_gradients(args, scratch, block, owned.sums, own_key, own_keys, nan_safe)
+    deferred_keys = min(block.keys, owned.deferred_keys - block.key)
+    if deferred_keys > 0:
+        _add_to_key_gradients(
+            args, scratch, block, owned.deferred, block.key, deferred_keys, nan_safe
+        )
+    if owned.queries:
         if args.bfloat16_dots:
             keys = float32_keys(args, scratch, tile, block)
         accumulate(scratch, block, scratch.d_scores, keys, args.dim, ADD, nan_safe)
@@ -335,132 +327,53 @@ def _load_tile(args: Arguments, scratch: Scratch, tile: Tile) -> bool:
 
 @inner
 def _backpropagate_blocks(
-    args: Arguments, scratch: Scratch, tile: Tile, part: Part, nan_safe: bool
+    args: Arguments, scratch: Scratch, tile: Tile, owned: Owned, nan_safe: bool
 ) -> None:
-    """Visit each block of a loaded tile that adds to a gradient that the part owns."""
+    """Visit each block of a loaded tile that adds to a gradient that is owned."""
     scratch.started_rows = 0
     blocks = 0
-    block = first_block(args, tile)
-    while block.keys:
-        if _owns_queries(part, tile) and is_time_to_carry(blocks):
+    block = first_block(args, tile) if owned.queries else block_reaching(args, tile, owned.key)
+    while block.keys and (owned.queries or block.key < owned.key_end):
+        if owned.queries and is_time_to_carry(blocks):
             carry_accumulator(scratch, tile.rows, args.dim, blocks)
-        owns_keys = block.key < part.key_end and part.key < block.key + block.keys
-        if owns_keys or _owns_queries(part, tile):
-            visible = with_bias(args, scratch, tile, block)
-            if visible.keys:
-                _backpropagate_block(args, scratch, tile, visible, part, nan_safe)
+        visible = with_bias(args, scratch, tile, block)
+        if visible.keys:
+            _backpropagate_block(args, scratch, tile, visible, owned, nan_safe)
         block = next_block(args, tile, block)
         blocks += 1
-    if _owns_queries(part, tile) and blocks > CARRY_EVERY:
+    if owned.queries and blocks > CARRY_EVERY:
         collect_accumulator(scratch, tile.rows, args.dim)
 
 
 @inner
-def _backpropagate_tile(args: Arguments, scratch: Scratch, tile: Tile, part: Part) -> None:
+def backpropagate_tile(args: Arguments, scratch: Scratch, tile: Tile, owned: Owned) -> None:
     nan_safe = sees_keys(tile) and not _load_tile(args, scratch, tile)
     d_q = rows_of(args.d_q, tile.batch, tile.head, tile.query)
     while True:
-        _backpropagate_blocks(args, scratch, tile, part, nan_safe)
-        if not _owns_queries(part, tile):
+        _backpropagate_blocks(args, scratch, tile, owned, nan_safe)
+        if not owned.queries:
             return
         finite = write_accumulator(scratch, d_q, tile.rows, args.dim, scratch.scale)
         if finite or nan_safe:
             break
-        # A hidden key may have spoiled dQ. dK and dV are done, so go again as the owner of no keys.
-        part = Part(part.query, part.query_end, 0, 0, part.sums)
+        # A hidden key may have spoiled dQ, and nothing else. So go again, and write only that.
         nan_safe = True
+        owned = Owned(
+            queries=True,
+            score_tensors=False,
+            key=0,
+            key_end=0,
+            sums=owned.sums,
+            deferred_keys=0,
+            deferred=owned.deferred,
+        )
     delta = per_row(args, args.delta, tile.batch, tile.head, tile.query)
     copy_out(delta, float_matrix(scratch.delta, 0), rows=1, columns=tile.rows, row_factors=0)
 
 
 @inner
-def _plan_prefetches(args: Arguments, scratch: Scratch, tile: Tile, upcoming: Tile) -> None:
-    """Ask for this tile's dQ, and for what the upcoming one touches. The last asked comes first."""
-    stack = scratch.prefetches
-    clear_prefetches(stack)
-    prefetch_keys(args, scratch, args.d_k, args.d_v, tile, upcoming)
-    prefetch_keys(args, scratch, args.k, args.v, tile, upcoming)
-    if sees_keys(upcoming):
-        batch, head, query, rows = upcoming.batch, upcoming.head, upcoming.query, upcoming.rows
-        push_prefetch(stack, rows_of(args.out, batch, head, query), rows, args.v_dim)
-        push_prefetch(stack, rows_of(args.d_out, batch, head, query), rows, args.v_dim)
-        push_prefetch(stack, rows_of(args.q, batch, head, query), rows, args.dim)
-    push_prefetch(stack, rows_of(args.d_q, tile.batch, tile.head, tile.query), tile.rows, args.dim)
-
-
-# One task
-
-
-@inner
-def _tile_number(args: Arguments, batch: int, kv_head: int, number: int) -> Tile:
-    """One of the tiles that use a head of keys, counted over sequences, query heads and queries."""
-    group = args.heads // args.kv_heads
-    head_number, index = divmod(number, args.tiles_per_head)
-    sequence, head_in_group = divmod(head_number, group)
-    return tile_of(args, batch + sequence, kv_head * group + head_in_group, index)
-
-
-@inner
-def _backpropagate_part(
-    args: Arguments, scratch: Scratch, batch: int, kv_head: int, index: int, afterwards: Tile
-) -> None:
-    """Write part `index` of the gradients of one head of keys, and of the queries that use it.
-
-    `afterwards` is the tile to prefetch during the last one.
-    """
-    d_k = rows_of(args.d_k, batch, kv_head, 0)
-    d_v = rows_of(args.d_v, batch, kv_head, 0)
-    key = args.kv_len * index // args.parts
-    key_end = args.kv_len * (index + 1) // args.parts
-    part = Part(
-        query=args.tiles_per_head * index // args.parts * TILE,
-        query_end=args.tiles_per_head * (index + 1) // args.parts * TILE,
-        key=key,
-        key_end=key_end,
-        sums=place_key_sums(args, scratch, d_k, d_v, key, key_end),
-    )
-    tiles = args.key_sequences * (args.heads // args.kv_heads) * args.tiles_per_head
-    zeroed_end = key  # sums are zeroed just before their first use, to have them in the cache
-    tile = _tile_number(args, batch, kv_head, 0)
-    for number in range(1, tiles + 1):
-        upcoming = _tile_number(args, batch, kv_head, number) if number < tiles else afterwards
-        seen_key, seen_end = key_range(tile)
-        if _owns_queries(part, tile) or (seen_key < key_end and key < seen_end):
-            _plan_prefetches(args, scratch, tile, upcoming)
-            needed_end = max(zeroed_end, min(seen_end, key_end))
-            zero_key_sums(args, part.sums, zeroed_end, needed_end)
-            zeroed_end = needed_end
-            _backpropagate_tile(args, scratch, tile, part)
-        tile = upcoming
-    zero_key_sums(args, part.sums, zeroed_end, key_end)
-    write_key_sums(args, part.sums, d_k, d_v, key, key_end)
-
-
-@inner
-def _first_head_of(args: Arguments, task: int) -> tuple[int, int]:
-    """A task's first sequence and first head of keys."""
-    batch, kv_head = divmod(task // args.parts, args.kv_heads // args.task_kv_heads)
-    if args.heaviest_first and args.task_sequences == 1:
-        batch = read_int(int_at(args.heaviest_first, batch))
-    return batch, kv_head
-
-
-def backward_kernel(args: Arguments) -> None:
-    """Take tasks until none is left. A task spans all heads that add to one gradient."""
-    scratch = take_scratch(args)
+def prepare_scratch(args: Arguments, scratch: Scratch) -> None:
+    """Fill the lines that no tile changes: the scale, and `d_row_sum` if the call has none."""
     for lane in range(0, TILE, LANES):
         store(float_at(scratch.d_row_sum, lane), splat(0.0))
         store(float_at(scratch.scale, lane), splat(args.scale))
-    tasks = args.batch // args.task_sequences * (args.kv_heads // args.task_kv_heads) * args.parts
-    task = take_task(args)
-    while task < tasks:
-        # Taking the next task early lets its first tile be prefetched.
-        takes_early = task + _LAST_TASKS * args.threads < tasks
-        next_task = take_task(args) if takes_early else task
-        next_batch, next_kv_head = _first_head_of(args, min(next_task, tasks - 1))
-        afterwards = _tile_number(args, next_batch, next_kv_head, 0)
-        first_batch, first_kv_head = _first_head_of(args, task)
-        for batch in range(first_batch, first_batch + args.task_sequences, args.key_sequences):
-            for kv_head in range(first_kv_head, first_kv_head + args.task_kv_heads):
-                _backpropagate_part(args, scratch, batch, kv_head, task % args.parts, afterwards)
-        task = next_task if takes_early else take_task(args)

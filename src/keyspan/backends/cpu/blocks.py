@@ -144,5 +144,26 @@ def first_block(args: Arguments, tile: Tile) -> Block:
 
 
 @inner
+def block_reaching(args: Arguments, tile: Tile, key: int) -> Block:
+    """The first block that ends after `key`, found without walking through the earlier ones."""
+    number = 0
+    end = tile.stretches
+    while number < end:
+        middle = (number + end) // 2
+        if _stretch_end(tile, middle) > key:
+            end = middle
+        else:
+            number = middle + 1
+    start = 0
+    if number < tile.stretches:  # all but the last two blocks of a stretch are whole
+        start = _stretch_of(tile, number).key
+        start += max((key - start) // BLOCK_KEYS - 1, 0) * BLOCK_KEYS
+    block = _block_from(args, tile, number, start)
+    while block.keys and block.key + block.keys <= key:
+        block = next_block(args, tile, block)
+    return block
+
+
+@inner
 def next_block(args: Arguments, tile: Tile, block: Block) -> Block:
     return _block_from(args, tile, block.stretch, block.key + block.keys)

@@ -20,6 +20,7 @@ from keyspan.backends.contract import (
 from keyspan.backends.cpu import threads
 from keyspan.backends.cpu.arguments import (
     ATTENTION,
+    COUNTER_BYTES,
     Arguments,
     BackwardTasks,
     BiasErrors,
@@ -30,15 +31,15 @@ from keyspan.backends.cpu.arguments import (
     Sizes,
     Team,
 )
-from keyspan.backends.cpu.backward import backward_kernel
+from keyspan.backends.cpu.backward_tasks import DEFERRED_KEYS, backward_kernel
 from keyspan.backends.cpu.blocks import GRAIN
 from keyspan.backends.cpu.codegen import compile_kernel
-from keyspan.backends.cpu.decode import COUNTER_BYTES, decode_kernel, states_bytes
+from keyspan.backends.cpu.decode import decode_kernel, states_bytes
 from keyspan.backends.cpu.forward import forward_kernel
 from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, request_huge_pages
 from keyspan.backends.cpu.score_mod.calls import Prepared, Sums, TaskLimits
-from keyspan.backends.cpu.scratch import ScratchLayout, scratch_layout
-from keyspan.backends.cpu.sums import CARRY_EVERY, key_sums_bytes
+from keyspan.backends.cpu.scratch import BLOCK_KEYS, ScratchLayout, scratch_layout
+from keyspan.backends.cpu.sums import CARRY_EVERY, key_sums_bytes, key_terms_bytes
 from keyspan.backends.plan import Plan, plan_of
 from keyspan.backends.plan.layout import TILE
 
@@ -52,8 +53,9 @@ _MOST_SPLITS = 16
 _DOT_DEPTH = 64
 _SHORT_DOT_DEPTH = 32  # for under `GRAIN` queries or keys, where PyTorch's products round less too
 
-_PARTS_PER_THREAD = 2
-_LEAST_PART_KEYS = 2 * TILE
+# Short parts of the backward pass share more blocks, which are then computed twice.
+_LEAST_PART_KEYS = 2 * BLOCK_KEYS
+_LONG_PART_KEYS = 16 * BLOCK_KEYS  # from here on that matters less than an even load
 _NO_LIMITS = TaskLimits()
 
 
@@ -64,7 +66,7 @@ class Launch(NamedTuple):
     decodes: bool  # so that keys lie along the lanes
     threads: int
     scratch_bytes: int  # for all threads
-    states_shape: tuple[int, int] | None  # of `Memory.split_states`
+    results_shape: tuple[int, int] | None  # of `Memory.task_results`
     arguments: Any  # a record with the fields that follow from the shapes
     layout: ScratchLayout  # which that points to
 
@@ -115,11 +117,11 @@ def _run(
 ) -> None:
     """Run a kernel. `groups` are the other NamedTuples that it reads from its arguments."""
     scratch = torch.empty(launch.scratch_bytes, dtype=torch.uint8, device="cpu")
-    states = None
-    if launch.states_shape:
-        states = torch.empty(launch.states_shape, dtype=torch.uint8, device="cpu")
-        states[:, :COUNTER_BYTES] = 0
-    groups += problem, plan.addresses, Memory(scratch, states)
+    results = None
+    if launch.results_shape:
+        results = torch.empty(launch.results_shape, dtype=torch.uint8, device="cpu")
+        results[:, :COUNTER_BYTES] = 0
+    groups += problem, plan.addresses, Memory(scratch=scratch, task_results=results)
     if problem.seed is not None:
         threshold, rescale = dropout.threshold(problem.dropout), dropout.rescale(problem.dropout)
         groups += (Dropout(dropout_threshold=threshold, dropout_rescale=rescale),)
@@ -158,7 +160,7 @@ def _forward_launch(
     if splits == 1:
         return _launch(decode_kernel, sizes, team_size, tasks, extra_bytes=size)
     head_sets = sizes.batch * sizes.heads // folded_heads
-    return _launch(decode_kernel, sizes, team_size, tasks, states_shape=(head_sets, size))
+    return _launch(decode_kernel, sizes, team_size, tasks, results_shape=(head_sets, size))
 
 
 @functools.lru_cache
@@ -180,24 +182,46 @@ def _backward_launch(
     task_sequences = sizes.batch if spans_batch else key_sequences
     task_kv_heads = sizes.kv_heads if spans_heads else 1
     whole_tasks = (sizes.batch // task_sequences) * (sizes.kv_heads // task_kv_heads)
-    parts = 1
-    if whole_tasks < team_size:
-        wanted = math.ceil(_PARTS_PER_THREAD * team_size / whole_tasks)
-        parts = min(wanted, math.ceil(sizes.kv_len / _LEAST_PART_KEYS))
+    parts = _parts(sizes.kv_len, whole_tasks, team_size)
     if limits.groups:
         parts = min(limits.groups, 2 ** (parts.bit_length() - 1))
-    tiles_per_key = key_sequences * sizes.heads // sizes.kv_heads * math.ceil(sizes.q_len / TILE)
+    tiles_per_head = math.ceil(sizes.q_len / TILE)
+    tiles_per_key = key_sequences * sizes.heads // sizes.kv_heads * tiles_per_head
+    # Deferring pays for a long sequence in many parts. It does not cover the bias's gradient.
+    defers = parts > 2 and tiles_per_head > CARRY_EVERY and not d_bias_shape
     tasks = BackwardTasks(
         task_sequences=task_sequences,
         task_kv_heads=task_kv_heads,
         key_sequences=key_sequences,
+        tiles_per_key=tiles_per_key,
+        deferred_keys=DEFERRED_KEYS if defers else 0,
+        deferred_bytes=key_terms_bytes(sizes, DEFERRED_KEYS),
         parts=parts,
         unfused=is_unfused,
         carries_keys=tiles_per_key > CARRY_EVERY,
     )
-    part_keys = math.ceil(sizes.kv_len / parts)
+    part_keys = min(math.ceil(sizes.kv_len / BLOCK_KEYS / parts) * BLOCK_KEYS, sizes.kv_len)
     extra_bytes = key_sums_bytes(sizes, part_keys, dtype == torch.float32, tasks.carries_keys)
-    return _launch(backward_kernel, sizes, team_size, tasks, extra_bytes=extra_bytes)
+    head_bytes = COUNTER_BYTES + tiles_per_key * tasks.deferred_bytes
+    results_shape = (v_shape[0] * sizes.kv_heads, head_bytes) if defers else None
+    return _launch(
+        backward_kernel,
+        sizes,
+        team_size,
+        tasks,
+        extra_bytes=extra_bytes,
+        results_shape=results_shape,
+    )
+
+
+def _parts(kv_len: int, whole_tasks: int, team_size: int) -> int:
+    """Into how many parts each task of the backward pass is cut, so that all threads have work."""
+    if whole_tasks >= team_size:
+        return 1
+    parts = math.ceil(team_size / whole_tasks)
+    if kv_len >= 2 * parts * _LONG_PART_KEYS or team_size % whole_tasks:
+        parts = math.ceil(2 * team_size / whole_tasks)
+    return min(parts, math.ceil(kv_len / _LEAST_PART_KEYS))
 
 
 def _sizes(q_shape: torch.Size, v_shape: torch.Size, dtype: torch.dtype) -> Sizes:
@@ -230,7 +254,7 @@ def _launch(
     team_size: int,
     *tasks: DecodeTasks | BackwardTasks,
     extra_bytes: int = 0,
-    states_shape: tuple[int, int] | None = None,
+    results_shape: tuple[int, int] | None = None,
 ) -> Launch:
     """`extra_bytes` is the size of each thread's `scratch.extra`."""
     layout = scratch_layout(sizes.dim, sizes.v_dim)
@@ -245,7 +269,7 @@ def _launch(
         decodes=kernel is decode_kernel,
         threads=team_size,
         scratch_bytes=team_size * team.scratch_bytes,
-        states_shape=states_shape,
+        results_shape=results_shape,
         arguments=ATTENTION.pack((sizes, team, *tasks)),
         layout=layout,
     )

@@ -27,7 +27,7 @@ Scratch:
 from numba import types
 from numba.core import cgutils
 
-from keyspan.backends.cpu.arguments import Arguments, per_row, rows_of, take_task
+from keyspan.backends.cpu.arguments import COUNTER_BYTES, Arguments, per_row, rows_of, take_task
 from keyspan.backends.cpu.blocks import GRAIN, Block, Tile, first_block, next_block, tile_of
 from keyspan.backends.cpu.codegen import F32, I64, Builder, Value, primitive, shared
 from keyspan.backends.cpu.host import LANES
@@ -49,7 +49,6 @@ from keyspan.backends.cpu.matrix import (
     transpose_in,
 )
 from keyspan.backends.cpu.prefetch import (
-    CACHE_LINE,
     clear_prefetches,
     prefetch_now,
     prefetch_some,
@@ -103,7 +102,6 @@ from keyspan.backends.plan.layout import TILE_WORK, bit_range
 SPLIT_KEYS = 2048
 _STREAM_START_KEYS = 4
 
-COUNTER_BYTES = CACHE_LINE  # before the states of a set of heads
 _ROW_MAX, _ROW_SUM, _ACCUMULATOR = 0, LANES, 2 * LANES  # the columns of a state
 
 _FEW_LINES = 4
@@ -394,7 +392,7 @@ def decode_kernel(args: Arguments) -> None:
         counter = scratch.extra
         if args.splits > 1:
             set_bytes = COUNTER_BYTES + args.splits * lines * row_bytes
-            counter = args.split_states.address + head_set * set_bytes
+            counter = args.task_results.address + head_set * set_bytes
         states = float_matrix(counter + COUNTER_BYTES, row_bytes)
         splits = _split_count(args, tile)
         if split < splits:

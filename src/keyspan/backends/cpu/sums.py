@@ -120,7 +120,9 @@ class KeySums(NamedTuple):
     v: Matrix
     k_totals: Matrix
     v_totals: Matrix
-    terms: int  # the address of an int64 for each key. This and the totals need `args.carries_keys`
+    counts: (
+        int  # the address of an int64 for each key. This and the totals need `args.carries_keys`
+    )
 
 
 def key_sums_bytes(sizes: Sizes, keys: int, is_float32: bool, carries: bool) -> int:
@@ -130,6 +132,12 @@ def key_sums_bytes(sizes: Sizes, keys: int, is_float32: bool, carries: bool) -> 
         in_place = is_float32 and dim % LANES == 0
         size += (carries + (not in_place)) * keys * whole_cache_lines(FLOAT_BYTES * dim)
     return size
+
+
+def key_terms_bytes(sizes: Sizes, keys: int) -> int:
+    """How much memory `place_key_terms` takes."""
+    rows = sum(whole_cache_lines(FLOAT_BYTES * dim) for dim in (sizes.dim, sizes.v_dim))
+    return keys * rows + whole_cache_lines(INT_BYTES * keys)
 
 
 @inner
@@ -152,7 +160,15 @@ def place_key_sums(
         v, free = _place_rows(free, key, key_end, args.v_dim)
     k_totals, free = _place_rows(free, key, key_end, args.dim)
     v_totals, free = _place_rows(free, key, key_end, args.v_dim)
-    return KeySums(k=k, v=v, k_totals=k_totals, v_totals=v_totals, terms=int_at(free, -key))
+    return KeySums(k=k, v=v, k_totals=k_totals, v_totals=v_totals, counts=int_at(free, -key))
+
+
+@inner
+def place_key_terms(args: Arguments, free: int, keys: int) -> KeySums:
+    """Sums at the address `free` for the first `keys` keys, which will get one term at most."""
+    k, free = _place_rows(free, 0, keys, args.dim)
+    v, free = _place_rows(free, 0, keys, args.v_dim)
+    return KeySums(k=k, v=v, k_totals=k, v_totals=v, counts=free)
 
 
 @inner
@@ -162,7 +178,7 @@ def zero_key_sums(args: Arguments, sums: KeySums, key: int, key_end: int) -> Non
     fill_with_zeros(submatrix(sums.v, key, 0), key_end - key, whole_vectors(args.v_dim))
     if args.carries_keys:
         for each in range(key, key_end):
-            write_int(int_at(sums.terms, each), 0)
+            write_int(int_at(sums.counts, each), 0)
 
 
 @inner
@@ -171,8 +187,8 @@ def count_key_terms(args: Arguments, sums: KeySums, key: int, key_end: int) -> N
     if not args.carries_keys:
         return
     for each in range(key, key_end):
-        terms = read_int(int_at(sums.terms, each))
-        write_int(int_at(sums.terms, each), terms + 1)
+        terms = read_int(int_at(sums.counts, each))
+        write_int(int_at(sums.counts, each), terms + 1)
         if is_time_to_carry(terms):
             k_total = submatrix(sums.k_totals, each, 0)
             v_total = submatrix(sums.v_totals, each, 0)
@@ -184,13 +200,30 @@ def count_key_terms(args: Arguments, sums: KeySums, key: int, key_end: int) -> N
 
 
 @inner
+def _add_row(target: Matrix, source: Matrix, row: int, columns: int) -> None:
+    for column in range(0, columns, LANES):
+        at = element(target, row, column)
+        store(at, load(at) + load(element(source, row, column)))
+
+
+@inner
+def add_key_terms(args: Arguments, sums: KeySums, terms: KeySums, keys: int) -> None:
+    """Add what `place_key_terms` holds, with the bits that adding it directly would have given."""
+    for key in range(keys):
+        if read_int(int_at(terms.counts, key)):
+            count_key_terms(args, sums, key, key + 1)
+            _add_row(sums.k, terms.k, key, args.dim)
+            _add_row(sums.v, terms.v, key, args.v_dim)
+
+
+@inner
 def write_key_sums(
     args: Arguments, sums: KeySums, d_k: Matrix, d_v: Matrix, key: int, key_end: int
 ) -> None:
     """End the sums of a range of keys, with their results in the gradients."""
     if args.carries_keys:
         for each in range(key, key_end):
-            if read_int(int_at(sums.terms, each)) > CARRY_EVERY:
+            if read_int(int_at(sums.counts, each)) > CARRY_EVERY:
                 collect(submatrix(sums.k_totals, each, 0), submatrix(sums.k, each, 0), 1, args.dim)
                 collect(
                     submatrix(sums.v_totals, each, 0), submatrix(sums.v, each, 0), 1, args.v_dim
