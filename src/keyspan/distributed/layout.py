@@ -57,7 +57,7 @@ class Layout:
             remote = remote_keys(own_rows, self._positions)
         self._transfers = arrange_transfers(group, self._shards, remote)
         self._local_mask = own_rows[..., self._transfers.local_positions]
-        self._remote_of_any = remote.any(0, keepdims=True)
+        self._remote_of_any = np.logical_or.reduce(remote, keepdims=True)
 
     @functools.cached_property
     def _shared_transfers(self) -> Transfers:
