@@ -18,7 +18,7 @@ import numpy as np
 
 from keyspan.backends.jit import entry, inner
 from keyspan.backends.plan import Plan, plan_of
-from keyspan.backends.plan.layout import FULL, SEAM, TILE, stretch_index
+from keyspan.backends.plan.layout import FULL, SEAM, TILE, bit_range, stretch_index
 from keyspan.mask.spans import Array, Spans
 
 ALL_ROWS = 0  # the index in `bitmasks` of the one with every bit set
@@ -103,6 +103,14 @@ def _close_block(
         _append_run(runs, used, tile, column, np.int64(1), new_bitmasks)
 
 
+@inner
+def _bitmask_of(stretch: Any, stretch_bitmasks: Array, key: int, tile_rows: int) -> int:
+    """Return the row bitmask of one of a stretch's keys."""
+    if stretch.bitmask == FULL:
+        return tile_rows
+    return stretch_bitmasks[stretch.bitmask + (key - stretch.key) * stretch.step]
+
+
 @entry
 def _align(
     tiles: Array,
@@ -119,7 +127,7 @@ def _align(
     tiles_per_head = (q_len + TILE - 1) // TILE
     for tile in range(len(tiles) - 1):
         height = min(TILE, q_len - tile % tiles_per_head * TILE)
-        tile_rows = ~(-2 << (height - 1))  # the lowest `height` bits
+        tile_rows = bit_range(0, height)
         open_column = -1  # the column whose bitmasks are being written, if any
         for number in range(tiles[tile].stretches):
             stretch = stretches[stretch_index(tiles[tile], number)]
@@ -133,9 +141,7 @@ def _align(
 
                 # Whole columns whose keys share a bitmask become one run, however many they are.
                 if stretch.step == 0 and key % TILE == 0 and end - key >= TILE:
-                    bitmask = (
-                        tile_rows if stretch.bitmask == FULL else stretch_bitmasks[stretch.bitmask]
-                    )
+                    bitmask = _bitmask_of(stretch, stretch_bitmasks, key, tile_rows)
                     bitmasks[used.bitmasks] = bitmask
                     columns = (end - key) // TILE
                     _append_run(runs, used, tile, column, columns, np.int64(bitmask != tile_rows))
@@ -148,8 +154,7 @@ def _align(
                     bitmasks[used.bitmasks : used.bitmasks + TILE] = 0
                 stop = min(end, (column + 1) * TILE)
                 for j in range(key, stop):
-                    index = stretch.bitmask + (j - stretch.key) * stretch.step
-                    bitmask = tile_rows if stretch.bitmask == FULL else stretch_bitmasks[index]
+                    bitmask = _bitmask_of(stretch, stretch_bitmasks, j, tile_rows)
                     bitmasks[used.bitmasks + j % TILE] = bitmask
                 key = stop
         if open_column >= 0:

@@ -59,13 +59,18 @@ def broadcast_strides(x: Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
 
 
-def strided(x: Tensor | None) -> Strided | None:
+def strided(x: Tensor) -> Strided:
     """Describe a 4-D tensor for a kernel."""
-    if x is None:
-        return None
-    strides = broadcast_strides(x)
-    block_extent = _LONGEST_BLOCK_SIDE * (strides[2] + strides[3])
-    return Strided(x, *strides, wide=None if block_extent < 2**31 else 1)
+    batch_stride, head_stride, position_stride, last_stride = broadcast_strides(x)
+    block_extent = _LONGEST_BLOCK_SIDE * (position_stride + last_stride)
+    return Strided(
+        pointer=x,
+        batch_stride=batch_stride,
+        head_stride=head_stride,
+        position_stride=position_stride,
+        last_stride=last_stride,
+        wide=None if block_extent < 2**31 else 1,
+    )
 
 
 @triton.constexpr_function

@@ -73,8 +73,9 @@ def plan_on_device(mask: Tensor, with_tree: bool) -> tuple[Tensor, Tensor | None
         runs=_unfilled(blocks, RUN_SIZE.value),
         bitmasks=_unfilled(1 + stored_blocks * TILE.value),
     )
+    plan_table = _empty_table(fields, mask.device)
     arguments = {
-        "plan_table": _empty_table(fields, mask.device),
+        "plan_table": plan_table,
         "kinds": mask.new_empty(stored_blocks, dtype=torch.int8),
         "stored_tiles": stored_tiles,
         "stored_columns": stored_columns,
@@ -84,7 +85,7 @@ def plan_on_device(mask: Tensor, with_tree: bool) -> tuple[Tensor, Tensor | None
     bitmasks_kernel[(stored_blocks,)](mask=cells, heads=heads, **arguments)
     runs_kernel[(mask_heads * tiles,)](**arguments)
     if not with_tree:
-        return arguments["plan_table"], None
+        return plan_table, None
 
     tree = TreeTable(
         levels=1,
@@ -94,7 +95,7 @@ def plan_on_device(mask: Tensor, with_tree: bool) -> tuple[Tensor, Tensor | None
     )
     tree_table = _empty_table(tree, mask.device)
     entries_kernel[(mask_heads * columns,)](tree_table=tree_table, **arguments)
-    return arguments["plan_table"], tree_table
+    return plan_table, tree_table
 
 
 def _unfilled(*shape: int) -> Array:

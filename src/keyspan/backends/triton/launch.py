@@ -69,7 +69,8 @@ def _forward(problem: Problem, result: Result) -> None:
     else:
         config = config_for("forward", problem)
         _launch_twice(forward_kernel, (_blocks(q, config.rows),), config, **arguments)
-    if score_mod := score_mod_of(problem):
+    score_mod = score_mod_of(problem)
+    if score_mod and operands.score_mod:
         raise_if_faulty(score_mod, operands.score_mod, (*q.shape[:3], problem.k.shape[2]))
 
 
@@ -166,7 +167,7 @@ def _operands(problem: Problem) -> Operands:
         q=strided(problem.q),
         k=strided(problem.k),
         v=strided(problem.v),
-        bias=strided(problem.bias),
+        bias=None if problem.bias is None else strided(problem.bias),
         sinks=problem.sinks,
         seed=problem.seed,
         heads=heads,
