@@ -75,6 +75,15 @@ def test_a_function_may_ignore_the_score_or_leave_it_alone(attend, q_len):
         assert_matches_reference(attend, tensors, score_mod=score_mod)
 
 
+@pytest.mark.parametrize("q_len", [1, 70])
+def test_sequences_that_share_their_keys_keep_their_own_index(attend, q_len):
+    def make(table):
+        return lambda s, b, h, i, j: s * table[b, h, i, j]
+
+    tensors = qkv(1, 2, q_len, 70, 16) | {"q": torch.randn(3, 2, q_len, 16)}
+    assert_matches(attend, make, tensors | {"table": torch.randn(3, 2, q_len, 70)})
+
+
 def test_a_dot_of_two_rows(attend, trains):
     def make(rows, keys):
         def score_mod(score, b, h, i, j):

@@ -49,6 +49,18 @@ def test_one_graph_serves_any_values(function):
     assert counter.frame_count == 1
 
 
+def test_numbers_that_change_compile_once_more_and_no_further():
+    def scaled(q, gain, shift):
+        return ks.attention(q, q, q, score_mod=lambda s, b, h, i, j: gain * s + (j + shift) % 3)
+
+    torch.compiler.reset()
+    counter, q = CompileCounterWithBackend("aot_eager"), torch.randn(1, 2, 20, 8)
+    compiled = torch.compile(scaled, fullgraph=True, backend=counter)
+    for step in range(2, 7):
+        assert_close(compiled(q, step / 7, step), scaled(q, step / 7, step))
+    assert counter.frame_count == 2
+
+
 def test_the_compiler_follows_every_operation():
     def trace_all(scores):
         return [trace(function, scores.dtype, scores.device) for function in MEANINGS.values()]
@@ -105,3 +117,23 @@ def test_an_exported_program_takes_other_lengths():
     torch.export.save(program, file)
     x = torch.randn(3, 2, 33, 8)
     assert_close(torch.export.load(file).module()(x), by_the_oracle(x, x, x, model.table))
+
+
+def test_onnx_runtime_runs_it_and_raises_out_of_range():
+    pytest.importorskip("onnxruntime")
+
+    class Model(torch.nn.Module):
+        def forward(self, x, table, buckets):
+            def score_mod(score, b, h, i, j):
+                return torch.where(
+                    j <= i, score.tanh() + table[h, buckets[(i - j) // 2]], -torch.inf
+                )
+
+            return ks.attention(x, x, x, score_mod=score_mod)
+
+    model, given = Model().eval(), (torch.randn(1, 2, 9, 8), torch.randn(2, 4))
+    buckets = torch.tensor([0, 3, -1, 2, 2])
+    program = torch.onnx.export(model, (*given, buckets), dynamo=True, verbose=False)
+    assert_close(program(*given, buckets)[0], model(*given, buckets))
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        program(*given, buckets + 1)

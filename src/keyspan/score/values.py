@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keyspan.score.evaluation import widest_float
 from keyspan.score.steps import COMPARISONS
 
 _TYPES = {
@@ -190,6 +191,12 @@ class Trace:
         return value.line
 
     def _number(self, x: Any, dtype: torch.dtype) -> Value:
+        if _number_type(x).is_floating_point and torch.compiler.is_dynamo_compiling():
+            # A graph takes a float that changes only as a factor of a tensor.
+            factor = self.scalar(
+                torch.ones((), dtype=widest_float(self.device), device=self.device) * x
+            )
+            return self.record("promote", dtype, factor.line)
         if _number_type(x).is_floating_point:
             self.floats.append(float(x))
             return self.record("float", dtype, len(self.floats) - 1)
