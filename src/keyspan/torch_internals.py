@@ -27,7 +27,7 @@ def _find(path: str) -> Any:
         MISSING.append(path)
 
     class Missing:
-        def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[misc]
+        def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
             raise RuntimeError(
                 f"keyspan needs {path.replace(':', '.')}, which PyTorch {torch.__version__} does "
                 "not have. Upgrade keyspan, or install an earlier PyTorch."

@@ -112,11 +112,11 @@ def guarded(x, at_end=True):
 def test_all_of_each_result_and_nothing_out_of_bounds_is_touched():
     code = """
 torch.use_deterministic_algorithms(True)  # this fills new tensors with NaN
-result, gradients, empty = op._empty_result, op._empty_gradients, torch.empty
+result, gradients, empty = op.empty_result, op.empty_gradients, torch.empty
 for seed in range(160):
     fence = lambda x: guarded(x, seed % 4 != 0)
-    op._empty_result = lambda *x: op.Result(*map(fence, result(*x)))
-    op._empty_gradients = lambda *x: op.Gradients(
+    op.empty_result = lambda *x: op.Result(*map(fence, result(*x)))
+    op.empty_gradients = lambda *x: op.Gradients(
         *(fence(g) if torch.is_tensor(g) else g for g in gradients(*x))
     )
     softmax._empty_like = lambda x: fence(x.new_empty(x.shape))

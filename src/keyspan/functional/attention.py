@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyspan.backends import devices, reference
 from keyspan.backends.contract import Problem, Result, sum_dtype
-from keyspan.functional import checks, dense, sharded
+from keyspan.functional import checks, dense, repeats, sharded
 from keyspan.functional.attention_op import attention_forward
 from keyspan.functional.choice import choose_backend
 from keyspan.functional.on_sdpa import attention_on_sdpa
@@ -77,6 +77,13 @@ def attention(
     >>> attention(q, k, v, ks.causal(3)).flatten()
     tensor([1.0000, 1.5000, 3.0000])
     """
+    plain = bias is softcap is score_mod is sinks is None and not return_lse
+    if plain and type(dropout) is float and dropout == 0:
+        repeat = repeats.find(q, k, v, scale, backend)
+        if repeat is not None:
+            out = repeat(q, k, v, checks.read_mask(mask, repeat.shape, like=q, advice=_USE_BIAS))
+            if out is not None:
+                return out
     q, k, v, shape = checks.read_qkv(q, k, v)
     mask = checks.read_mask(mask, shape, like=q, advice=_USE_BIAS)
     backend = choose_backend(backend, q, v, _beyond_sdpa(softcap, score_mod, sinks, return_lse))
@@ -87,14 +94,11 @@ def attention(
         problem = _with_score_mod(problem, score_mod, dtype, sharding)
     if sharding is None:
         return _solve(problem, mask, backend, return_lse)
-    local = _solve(
-        *sharding.local_problem(problem, mask), backend, return_lse, sharding.seed_offset()
-    )
-    return (
-        (sharding.whole(local[0]), sharding.whole(local[1]))
-        if return_lse
-        else sharding.whole(local)
-    )
+    problem, mask = sharding.local_problem(problem, mask)
+    local = _solve(problem, mask, backend, return_lse, sharding.seed_offset())
+    if return_lse:
+        return sharding.whole(local[0]), sharding.whole(local[1])
+    return sharding.whole(local)
 
 
 def _solve(

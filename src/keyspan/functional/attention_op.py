@@ -64,7 +64,7 @@ def _out_dtype(problem: Problem) -> torch.dtype:
     return torch.float32 if strided or unfused(problem) else q.dtype
 
 
-def _empty_result(problem: Problem, backend: str) -> Result:
+def empty_result(problem: Problem, backend: str) -> Result:
     q = problem.q
     batch, heads, q_len, _ = q.shape
     row_max = q.new_empty(batch, heads, q_len, dtype=sum_dtype(q.dtype))
@@ -74,7 +74,7 @@ def _empty_result(problem: Problem, backend: str) -> Result:
 
 def _forward(problem: Problem, backend: str) -> Result:
     problem = _decoded(problem)
-    result = _empty_result(problem, backend)
+    result = empty_result(problem, backend)
     if _is_empty(problem):
         for x in result:
             x.zero_()
@@ -83,7 +83,7 @@ def _forward(problem: Problem, backend: str) -> Result:
     return result
 
 
-def _empty_gradients(
+def empty_gradients(
     problem: Problem, backend: str, result: Result, d_result: ResultGradient, wants_bias: bool
 ) -> Gradients:
     q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
@@ -104,7 +104,7 @@ def _backward(
     problem: Problem, backend: str, result: Result, d_result: ResultGradient, wants_bias: bool
 ) -> Gradients:
     problem = _decoded(problem)
-    gradients = _empty_gradients(problem, backend, result, d_result, wants_bias)
+    gradients = empty_gradients(problem, backend, result, d_result, wants_bias)
     if _is_empty(problem):
         for x in gradients.q, gradients.k, gradients.v:
             x.zero_()
@@ -118,7 +118,7 @@ def _backward(
     return gradients
 
 
-def _gradient(
+def gradient(
     problem: Problem, backend: str, result: Result, d_result: Result, wanted: Collection[str]
 ) -> dict[str, Any]:
     """Return the kernels' gradients. Where autograd asks for it, they can be differentiated."""
@@ -170,8 +170,12 @@ def _inv_sum(problem: Problem, result: Result) -> Tensor:
     denominator = result.row_sum
     if problem.sinks is not None:
         denominator = denominator + (problem.sinks[:, None] - result.row_max).exp()
-    # A denominator is 0 or at least 1, so only an empty row's reciprocal is infinite.
-    return denominator.reciprocal().nan_to_num(nan=math.nan, posinf=0)
+    return reciprocal_or_zero(denominator)
+
+
+def reciprocal_or_zero(denominator: Tensor) -> Tensor:
+    """A denominator is 0 or at least 1, so only an empty row's reciprocal is infinite."""
+    return denominator.reciprocal().nan_to_num_(nan=math.nan, posinf=0)
 
 
 def _d_shift(problem: Problem, result: Result, delta: Tensor) -> Tensor:
@@ -201,7 +205,7 @@ def _forward_flops(problem: Problem, backend: str) -> int:
     return 2 * _visible_count(problem) * (problem.q.shape[3] + problem.v.shape[3])
 
 
-def _backward_flops(problem: Problem, *_: Any) -> int:
+def _backward_flops(problem: Problem, *args: Any, **kwargs: Any) -> int:
     """Count the scores again, `d_probs` and the three gradients, as PyTorch does for its own."""
     return 2 * _visible_count(problem) * (3 * problem.q.shape[3] + 2 * problem.v.shape[3])
 
@@ -209,12 +213,12 @@ def _backward_flops(problem: Problem, *_: Any) -> int:
 attention_forward = Operator(
     "attention",
     _forward,
-    _empty_result,
+    empty_result,
     dense=dense.forward,
     flops=_forward_flops,
-    gradient=_gradient,
+    gradient=gradient,
     constant_results=["row_max"],
 )
 attention_backward = Operator(
-    "attention_backward", _backward, _empty_gradients, flops=_backward_flops
+    "attention_backward", _backward, empty_gradients, flops=_backward_flops
 )

@@ -103,7 +103,7 @@ def _attach(
     """Do what `differentiable` does, for a gradient or `None` for each tensor of `problem`."""
     places = [place for place, gradient in enumerate(gradients) if gradient is not None]
     definition = functools.partial(_first_derivative, _PROBLEM.constants(problem), places)
-    inputs = d_out, d_lse, *_PROBLEM.tensors(problem)
+    inputs: tuple[Any, ...] = d_out, d_lse, *_PROBLEM.tensors(problem)
     if torch_internals.has_tangent([d_out, d_lse]):
         values = definition(*inputs)
     else:

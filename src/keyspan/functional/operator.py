@@ -81,18 +81,14 @@ class Operator(Generic[P, R]):
 
     def __call__(self, *arguments: P.args, **_: P.kwargs) -> R:
         fields = self._inputs.to_fields(arguments)
-        if (
-            torch_internals.is_traced()
-            or torch_internals.is_forward_ad_active()
-            or torch_internals.is_profiling()
-        ):
+        if is_under_tool():
             return self._call_under_tool(arguments, fields)
         tensors = self._inputs.tensors(fields)
         needs_gradient = False
         for x in tensors:
             if x is None:
                 continue
-            if not _is_in_memory(x):
+            if not is_in_memory(x):
                 return self._call_indirectly(fields, tensors)
             needs_gradient = needs_gradient or x.requires_grad
         if needs_gradient and torch.is_grad_enabled():
@@ -144,7 +140,7 @@ class Operator(Generic[P, R]):
 
         def implementation(*fields: Any) -> Any:
             tensors = inputs.tensors(fields)
-            _check_storages(inputs.names_of(tensors), tensors)
+            check_storages(inputs.names_of(tensors), tensors)
             return returned(self._run(*inputs.to_values(fields)))
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -240,8 +236,8 @@ class Operator(Generic[P, R]):
         inputs, results = saved[: len(needed)], saved[len(needed) :]
         names = self._inputs.names_of(inputs)
         if not torch_internals.is_traced():
-            _check_storages(names, inputs)
-            _check_storages(itertools.repeat("The result or its gradient"), (*results, *d_results))
+            check_storages(names, inputs)
+            check_storages(itertools.repeat("The result or its gradient"), (*results, *d_results))
         fields = self._inputs.join(ctx.constants, inputs)
         by_name = self._gradient(
             *self._inputs.to_values(fields),
@@ -250,6 +246,15 @@ class Operator(Generic[P, R]):
             set(itertools.compress(names, needed)),
         )
         return self._inputs.from_names(by_name, fields)
+
+
+def is_under_tool() -> bool:
+    """Return whether one of PyTorch's tools traces, transforms or profiles this call."""
+    return (
+        torch_internals.is_traced()
+        or torch_internals.is_forward_ad_active()
+        or torch_internals.is_profiling()
+    )
 
 
 def takes_dense_way(signature: Signature, fields: Sequence[Any]) -> bool:
@@ -286,7 +291,7 @@ def _stacked(samples: Sequence[Sequence[Any]]) -> list[Tensor | None]:
     return [None if xs[0] is None else torch.stack(xs) for xs in zip(*samples, strict=True)]
 
 
-def _is_in_memory(x: Tensor) -> bool:
+def is_in_memory(x: Tensor) -> bool:
     """Return whether a kernel can read `x` from its address.
 
     It cannot read a subclass, a meta tensor, or autograd's lazy negations, zeros and batches.
@@ -298,7 +303,8 @@ def _is_in_memory(x: Tensor) -> bool:
     )
 
 
-def _check_storages(names: Any, tensors: Sequence[Tensor | None]) -> None:
+def check_storages(names: Any, tensors: Sequence[Tensor | None]) -> None:
+    """Refuse any of `tensors` whose storage was freed or shrunk."""
     for name, x in zip(names, tensors, strict=False):
         if x is not None:
             check_storage(name, x)

@@ -21,6 +21,7 @@ from keyspan.mask.spans import Array, Shape
 Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
 
 CPU = torch.device("cpu")
+_FEW = 32  # numbers, which Python reduces faster than NumPy
 _MAX_OFFSET = 2**60
 UNLIMITED = 2 * _MAX_OFFSET  # further than any offset reaches, and safe to add to one
 _MAKE_MASK = (
@@ -136,6 +137,13 @@ def _check_integer_type(name: str, values: Tensor) -> None:
         )
 
 
+def _extremes(array: Array) -> tuple[Any, Any]:
+    if array.size > _FEW:
+        return array.min(), array.max()
+    numbers = array.ravel().tolist()
+    return min(numbers), max(numbers)
+
+
 def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HIGHEST) -> Array:
     """Return `values` as int64, each in `low..high`. The array may share their memory."""
     _check_integer_type(name, values)
@@ -149,7 +157,7 @@ def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HI
         if not whole.all():
             raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
     if array.size and (array.dtype.kind != "i" or (low, high) != (_LOWEST, _HIGHEST)):
-        for extreme in int(array.min()), int(array.max()):
+        for extreme in map(int, _extremes(array)):
             if not low <= extreme <= high:
                 raise ValueError(f"{name} holds {extreme}. Pass values in the range {low}..{high}.")
     return array.astype(np.int64, copy=False)

@@ -84,6 +84,8 @@ def decode_operand(operand: Any, shape: Sequence[int]) -> Spans | Tensor:
     if operand is None:
         return _all_visible(shape[2], shape[3])
     if operand.dtype == torch.bool:
+        if operand.ndim == 4 and spans.fits(operand.shape, shape) and 0 not in operand.stride():
+            return operand
         cells = operand.expand(shape)
         return cells[: None if cells.stride(0) else 1, : None if cells.stride(1) else 1]
     decoded = decode(operand)

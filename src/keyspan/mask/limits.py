@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from keyspan import torch_internals
 
@@ -15,11 +16,11 @@ MAX_CELLS = 2**33
 
 def _exceeds(size: int, limit: int) -> bool:
     """Compare without narrowing a dynamic size. The operators check theirs again when they run."""
-    if not (isinstance(size, torch.SymInt) or torch.compiler.is_dynamo_compiling()):
-        return size > limit
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    if type(size) is torch.SymInt or is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(size > limit)
+        return statically_known_true(size > limit)
+    return size > limit
 
 
 def check_shape(shape: Sequence[int]) -> None:
