@@ -57,6 +57,7 @@ from keyspan.backends.cpu.matrix import (
     submatrix,
     transpose_in,
 )
+from keyspan.backends.cpu.prefetch import push_prefetch
 from keyspan.backends.cpu.scores import (
     NEGATIVE_INFINITY,
     ZERO,
@@ -102,6 +103,9 @@ from keyspan.backends.cpu.tiles import (
 )
 from keyspan.backends.jit import inner
 from keyspan.backends.plan.layout import TILE, TILE_WORK
+
+# If a tile sees more numbers of K and V than this, they leave the cache before the next tile comes.
+_CACHED_NUMBERS = 2**18
 
 
 class Owned(NamedTuple):
@@ -326,20 +330,39 @@ def _load_tile(args: Arguments, scratch: Scratch, tile: Tile) -> bool:
 
 
 @inner
+def _prefetch_block(
+    args: Arguments, scratch: Scratch, tile: Tile, block: Block, owned: Owned
+) -> None:
+    """Ask for a block's keys and values, and for the sums of their gradients if those are owned."""
+    stack = scratch.prefetches
+    if owned.key <= block.key < owned.key_end:
+        push_prefetch(stack, submatrix(owned.sums.k, block.key, 0), block.keys, args.dim)
+        push_prefetch(stack, submatrix(owned.sums.v, block.key, 0), block.keys, args.v_dim)
+    values = rows_of(args.v, tile.batch, tile.kv_head, block.key)
+    keys = rows_of(args.k, tile.batch, tile.kv_head, block.key)
+    push_prefetch(stack, values, block.keys, args.v_dim)
+    push_prefetch(stack, keys, block.keys, args.dim)
+
+
+@inner
 def _backpropagate_blocks(
     args: Arguments, scratch: Scratch, tile: Tile, owned: Owned, nan_safe: bool
 ) -> None:
     """Visit each block of a loaded tile that adds to a gradient that is owned."""
     scratch.started_rows = 0
+    is_long = tile.work // TILE * (args.dim + args.v_dim) > _CACHED_NUMBERS
     blocks = 0
     block = first_block(args, tile) if owned.queries else block_reaching(args, tile, owned.key)
     while block.keys and (owned.queries or block.key < owned.key_end):
         if owned.queries and is_time_to_carry(blocks):
             carry_accumulator(scratch, tile.rows, args.dim, blocks)
+        upcoming = next_block(args, tile, block)
+        if is_long:
+            _prefetch_block(args, scratch, tile, upcoming, owned)
         visible = with_bias(args, scratch, tile, block)
         if visible.keys:
             _backpropagate_block(args, scratch, tile, visible, owned, nan_safe)
-        block = next_block(args, tile, block)
+        block = upcoming
         blocks += 1
     if owned.queries and blocks > CARRY_EVERY:
         collect_accumulator(scratch, tile.rows, args.dim)

@@ -34,7 +34,7 @@ from keyspan.backends.cpu.arguments import (
 from keyspan.backends.cpu.backward_tasks import DEFERRED_KEYS, backward_kernel
 from keyspan.backends.cpu.blocks import GRAIN
 from keyspan.backends.cpu.codegen import compile_kernel
-from keyspan.backends.cpu.decode import decode_kernel, states_bytes
+from keyspan.backends.cpu.decode import SPLIT_KEYS, decode_kernel, states_bytes
 from keyspan.backends.cpu.forward import forward_kernel
 from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, request_huge_pages
 from keyspan.backends.cpu.score_mod.calls import Prepared, Sums, TaskLimits
@@ -47,7 +47,6 @@ from keyspan.backends.plan.layout import TILE
 _DECODE_QUERIES = 8
 _GROUPED_DECODE_QUERIES = GRAIN  # where query heads share their keys
 # The number of splits follows from the length alone, so that bits do not depend on the batch.
-_SPLIT_KEYS = 2048
 _MOST_SPLITS = 16
 
 _DOT_DEPTH = 64
@@ -154,7 +153,7 @@ def _forward_launch(
     folded_heads = min(group, TILE // sizes.q_len)
     while group % folded_heads:
         folded_heads -= 1
-    splits = min(math.ceil(sizes.kv_len / _SPLIT_KEYS), _MOST_SPLITS)
+    splits = min(math.ceil(sizes.kv_len / SPLIT_KEYS), _MOST_SPLITS)
     tasks = DecodeTasks(folded_heads=folded_heads, splits=splits)
     size = states_bytes(folded_heads * sizes.q_len, sizes.v_dim, splits)
     if splits == 1:
