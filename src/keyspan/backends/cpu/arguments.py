@@ -20,7 +20,7 @@ from keyspan.backends.cpu.dtypes import DTYPES
 from keyspan.backends.cpu.matrix import Matrix, float_matrix
 from keyspan.backends.cpu.simd import INT_BYTES, emit_fetch_and_increment, float_at, i64
 from keyspan.backends.jit import inner
-from keyspan.backends.plan import PlanAddresses
+from keyspan.backends.plan.layout import PlanAddresses
 
 # A tensor in a record. `address` is 0 for None, and only a 4-D tensor has the other fields. A
 # stride is 0 along an axis of size 1, which therefore broadcasts.

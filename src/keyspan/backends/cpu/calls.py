@@ -40,8 +40,8 @@ from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, request_huge_pages
 from keyspan.backends.cpu.score_mod.calls import Prepared, Sums, TaskLimits
 from keyspan.backends.cpu.scratch import BLOCK_KEYS, ScratchLayout, scratch_layout
 from keyspan.backends.cpu.sums import CARRY_EVERY, key_sums_bytes, key_terms_bytes
-from keyspan.backends.plan import Plan, plan_of
-from keyspan.backends.plan.layout import TILE
+from keyspan.backends.plan import plan_of
+from keyspan.backends.plan.layout import TILE, Plan
 
 # Up to this many queries, keys fill the lanes better than queries do.
 _DECODE_QUERIES = 8
@@ -94,9 +94,10 @@ def backward(
     launch = _backward_launch(
         q.shape, v.shape, q.dtype, torch.get_num_threads(), bias_shape, limits, unfused(problem)
     )
-    order = SequenceOrder(plan.heaviest_first.ctypes.data if plan.shape[0] > 1 else 0)
     request_huge_pages(gradients.q, gradients.k, gradients.v)
-    groups: tuple[Any, ...] = result, d_result, gradients, order
+    groups: tuple[Any, ...] = result, d_result, gradients
+    if launch.threads > 1 and plan.shape[0] > 1:
+        groups += (SequenceOrder(plan.heaviest_first.ctypes.data),)
     if gradients.bias is not None and _terms_of_d_bias(q.shape, gradients.bias) > CARRY_EVERY:
         groups += (BiasErrors(torch.zeros_like(gradients.bias)),)
     _run(launch, problem, plan, groups, sums)

@@ -7,6 +7,7 @@ compiled once and linked. Both kinds take keyword arguments.
 
 import contextlib
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -83,12 +84,25 @@ def _link(name: str) -> Any:
     return compiled
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes millions of objects, and Python would search them for garbage many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @functools.cache
 def compile_kernel(kernel: Function) -> Any:
     """`kernel` as a C function, linked with the shared functions that it may call."""
-    for name in list(_shared):
-        _link(name)
-    return native(kernel, _signature_of(kernel))
+    with _collector_paused():
+        for name in list(_shared):
+            _link(name)
+        return native(kernel, _signature_of(kernel))
 
 
 def record_reader(record: Any) -> Any:

@@ -4,60 +4,18 @@
 """
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from keyspan.backends.plan.build import build
 from keyspan.backends.plan.changes import Cells, Sharing, SpanArrays
-from keyspan.backends.plan.layout import TILE
+from keyspan.backends.plan.layout import TILE, Plan
 from keyspan.mask import spans
 from keyspan.mask.arguments import on_host
-from keyspan.mask.spans import Array, Shape, Spans
+from keyspan.mask.spans import Spans
 
 _LARGE = 2**20  # cells in one head
-
-
-class PlanAddresses(NamedTuple):
-    """Where compiled code finds a plan's arrays."""
-
-    tiles: int
-    stretches: int
-    bitmasks: int
-    tiles_per_head: int
-    tiles_batch_stride: int  # in bytes, and 0 where the mask broadcasts
-    tiles_head_stride: int
-
-
-class Plan:
-    """The tiles, stretches and row bitmasks of a mask of `shape`, on the host."""
-
-    def __init__(self, shape: Shape, tiles: Array, stretches: Array, bitmasks: Array) -> None:
-        self.shape = shape
-        self.tiles = tiles
-        self.stretches = stretches
-        self.bitmasks = bitmasks
-        self.tiles_per_head = (shape[2] + TILE - 1) // TILE
-
-    @functools.cached_property
-    def addresses(self) -> PlanAddresses:
-        batch, heads, _, _ = self.shape
-        head_stride = self.tiles_per_head * self.tiles.itemsize
-        return PlanAddresses(
-            tiles=self.tiles.ctypes.data,
-            stretches=self.stretches.ctypes.data,
-            bitmasks=self.bitmasks.ctypes.data,
-            tiles_per_head=self.tiles_per_head,
-            tiles_batch_stride=heads * head_stride if batch > 1 else 0,
-            tiles_head_stride=head_stride if heads > 1 else 0,
-        )
-
-    @functools.cached_property
-    def heaviest_first(self) -> Array:
-        """The mask's sequences, in falling order of work."""
-        work_before = self.tiles["work"][:: self.shape[1] * self.tiles_per_head]
-        return (work_before[:-1] - work_before[1:]).argsort()
 
 
 def plan_of(mask: Spans | Tensor, grain: int) -> Plan:
@@ -80,7 +38,7 @@ def _plan_cells(mask: Tensor, grain: int) -> Plan:
     last_cell = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     flat = mask.as_strided((last_cell + 1,), (1,)).numpy().view(np.uint8)
     cells = Cells(flat, batch_stride, head_stride, row_stride)
-    return Plan(shape, *build(shape, grain, cells=cells))
+    return build(shape, grain, cells=cells)
 
 
 def _plan_spans(mask: Spans, grain: int) -> Plan:
@@ -93,4 +51,4 @@ def _plan_spans(mask: Spans, grain: int) -> Plan:
         sharing = Sharing(mask.index, lows, highs)
         mask = mask.pool
     arrays = SpanArrays(mask.first, mask.starts, mask.ends)
-    return Plan(shape, *build(shape, grain, spans=arrays, sharing=sharing))
+    return build(shape, grain, spans=arrays, sharing=sharing)

@@ -38,6 +38,8 @@ from keyspan.backends.plan.layout import (
     TILE,
     TILE_FIELDS,
     TILE_WORK,
+    Plan,
+    PlanAddresses,
     bit_range,
 )
 from keyspan.mask.spans import Array, Shape
@@ -55,6 +57,10 @@ _PROGRESS_FIELDS = np.dtype(
         ("lender", np.int64),  # the index of its first stretch
         ("lender_end", np.int64),  # equal to that if there is no lender
         ("repeated_changes", np.int64),  # of the last tiles that had the same shared rows
+        # Where the arrays are. Python takes a microsecond to ask each.
+        ("tiles_address", np.int64),
+        ("stretches_address", np.int64),
+        ("bitmasks_address", np.int64),
     ]
 )
 Progress = Any  # a record of those fields
@@ -279,6 +285,9 @@ def _fill(
     """
     _, heads, q_len, kv_len = shape
     progress = progress_array[0]
+    progress.tiles_address = tiles.ctypes.data
+    progress.stretches_address = stretches.ctypes.data
+    progress.bitmasks_address = bitmasks.ctypes.data
     tiles_per_head = (q_len + TILE - 1) // TILE
     changes = np.empty(0, CHANGE_FIELDS)
     if spans is not None:
@@ -345,10 +354,11 @@ def build(
     spans: SpanArrays | None = None,
     sharing: Sharing | None = None,
     cells: Cells | None = None,
-) -> tuple[Array, Array, Array]:
-    """The tiles, stretches and bitmasks of a mask: `spans`, perhaps with `sharing`, or `cells`."""
+) -> Plan:
+    """The plan of a mask: `spans`, perhaps with `sharing`, or `cells`."""
     batch, heads, q_len, _ = shape
-    count = batch * heads * ((q_len + TILE - 1) // TILE)
+    tiles_per_head = (q_len + TILE - 1) // TILE
+    count = batch * heads * tiles_per_head
     tiles = np.zeros(count + 1, TILE_FIELDS)
     # These are enough for the usual masks. Compiled code may not return arrays, so it stops when
     # they are not, and goes on once they have grown.
@@ -360,7 +370,19 @@ def build(
             shape, grain, spans, sharing, cells, tiles, stretches, bitmasks, progress
         )
         if not most_stretches:
-            written = progress[0]
-            return tiles, stretches[: written["stretches"]], bitmasks[: written["bitmasks"]]
+            break
         stretches = _grown(stretches, most_stretches)
         bitmasks = _grown(bitmasks, most_bitmasks)
+    done = progress[0]
+    head_stride = tiles_per_head * TILE_FIELDS.itemsize
+    addresses = PlanAddresses(
+        tiles=done["tiles_address"],
+        stretches=done["stretches_address"],
+        bitmasks=done["bitmasks_address"],
+        tiles_per_head=tiles_per_head,
+        tiles_batch_stride=heads * head_stride if batch > 1 else 0,
+        tiles_head_stride=head_stride if heads > 1 else 0,
+    )
+    return Plan(
+        shape, tiles, stretches[: done["stretches"]], bitmasks[: done["bitmasks"]], addresses
+    )

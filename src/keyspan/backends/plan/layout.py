@@ -17,11 +17,13 @@ Under a key mask with holes, each tile has nearly the same long list of stretche
 stores one such list, and each tile *borrows* a range of it, which keeps the plan linear in size.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keyspan.backends.jit import inner
+from keyspan.mask.spans import Array, Shape
 
 TILE = 64
 # Work is counted in cells, which are pairs of a row and a key.
@@ -55,6 +57,42 @@ FULL = -1
 # A stretch with a bitmask for each key ends at each multiple of this. From there on, tiles that see
 # the same keys have the same stretches, wherever they began.
 SEAM = 256
+
+
+class PlanAddresses(NamedTuple):
+    """Where compiled code finds a plan's arrays."""
+
+    tiles: int
+    stretches: int
+    bitmasks: int
+    tiles_per_head: int
+    tiles_batch_stride: int  # in bytes, and 0 where the mask broadcasts
+    tiles_head_stride: int
+
+
+class Plan:
+    """The tiles, stretches and row bitmasks of a mask of `shape`, on the host."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        tiles: Array,
+        stretches: Array,
+        bitmasks: Array,
+        addresses: PlanAddresses,
+    ) -> None:
+        self.shape = shape
+        self.tiles = tiles
+        self.stretches = stretches
+        self.bitmasks = bitmasks
+        self.addresses = addresses
+        self.tiles_per_head = addresses.tiles_per_head
+
+    @functools.cached_property
+    def heaviest_first(self) -> Array:
+        """The mask's sequences, in falling order of work."""
+        work_before = self.tiles["work"][:: self.shape[1] * self.tiles_per_head]
+        return (work_before[:-1] - work_before[1:]).argsort()
 
 
 @inner
