@@ -38,7 +38,7 @@ def entry(function: Function) -> Any:
 def native(function: Function, signature: Any) -> Any:
     """`function` as a C function, which is compiled or loaded from disk now."""
     both_types = signature.args, signature.return_type
-    compiled = ccallback.CFunc(function, both_types, {}, {"error_model": _ERROR_MODEL})
+    compiled: Any = ccallback.CFunc(function, both_types, {}, {"error_model": _ERROR_MODEL})
     compiled._cache = DiskCache(function)
     compiled.compile()
     return compiled

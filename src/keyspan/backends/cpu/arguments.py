@@ -31,7 +31,7 @@ _write_tensor_fields = struct.Struct("q" * len(_TENSOR_FIELDS)).pack_into
 _write_address = struct.Struct("q").pack_into
 
 _NUMBER_CODES = {int: "q", bool: "q", float: "d"}  # as both `struct` and NumPy read them
-COUNTER_BYTES = 64  # at the start of each row of `Memory.task_results`
+COUNTER_BYTES = 64  # at the start of each row of `CallMemory.task_results`
 _COUNTERS = "tasks_taken", "threads_started"
 
 
@@ -131,13 +131,13 @@ class Team(NamedTuple):
     scratch_row_stride: int
 
 
-class Memory(NamedTuple):
+class CallMemory(NamedTuple):
     scratch: Tensor  # each thread's, one after another
     # A row for each set of tasks whose results the last of them merges. It starts with a counter.
     task_results: Tensor | None
 
 
-class Dropout(NamedTuple):
+class DropoutNumbers(NamedTuple):
     dropout_threshold: int
     dropout_rescale: float
 
@@ -158,27 +158,25 @@ class DecodeTasks(NamedTuple):
 class BackwardTasks(NamedTuple):
     task_sequences: int  # how many sequences one task spans
     task_kv_heads: int  # and how many heads of keys
+    parts: int  # the tasks that share those heads
     key_sequences: int  # how many sequences share one `k` and `v`: 1, or all
     tiles_per_key: int  # how many tiles use one head of keys
     deferred_keys: int  # see `backward_tasks`. Unless it is 0, `carries_keys` is true
     deferred_bytes: int  # for each tile
-    parts: int  # the tasks that share those heads
     unfused: bool  # see `contract`
     carries_keys: bool  # whether a sum of dK or dV may be long enough for `sums` to carry it
 
 
 class BiasErrors(NamedTuple):
-    d_bias_errors: (
-        Tensor  # zeros like `d_bias`, for the rounding errors of its sums if they are long
-    )
+    d_bias_errors: Tensor  # like `d_bias`: the rounding errors of its sums, if they are long
 
 
 class SequenceOrder(NamedTuple):
-    heaviest_first: int  # the address of an int64 for each sequence, or 0 where all are alike
+    heaviest_first: int  # the address of an int64 for each sequence, or 0 for the batch's order
 
 
 ATTENTION = Record(
-    *(Problem, Result, Sizes, PlanAddresses, Team, Memory, Dropout),
+    *(Problem, Result, Sizes, PlanAddresses, Team, CallMemory, DropoutNumbers),
     *(
         DecodeTasks,
         BackwardTasks,

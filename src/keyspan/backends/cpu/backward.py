@@ -15,8 +15,12 @@
 
 This file is the body of that loop, for one tile. `backward_tasks` deals the tiles to threads.
 
-A hidden NaN would reach a gradient as `0 * NaN`. A tile therefore uses NaN-safe products if its `Q`
-or `d_out` is not finite, and computes its `dQ` again with them if that is not finite.
+`keep` holds dropout's factors. `d_row_sum` is 0 unless the caller uses the log-sum-exp.
+
+Setting hidden cells to 0 is not enough to hide a NaN, since the last three products would compute
+`0 * NaN`. Two of them read `Q` and `d_out`, which are checked as they are loaded: if they are not
+finite, the tile uses NaN-safe products. The third reads `K`, which would cost too much to check. So
+its result is checked, and a `dQ` that is not finite is computed again with NaN-safe products.
 
 Scratch:
 
@@ -116,8 +120,8 @@ class Owned(NamedTuple):
     key: int  # the tile's terms in dK, dV and the bias's gradient, for the keys `key:key_end`
     key_end: int
     sums: KeySums  # where those of dK and dV are added
-    deferred_keys: int  # the terms in dK and dV of the keys before this one are set aside,
-    deferred: KeySums  # here
+    deferred_keys: int  # the tile's terms in dK and dV for the keys `0:deferred_keys`
+    deferred: KeySums  # where those are set aside, to be added later
 
 
 # One block
@@ -214,7 +218,7 @@ def _backpropagate_block(
             args, scratch, block, owned.deferred, block.key, deferred_keys, nan_safe
         )
     if owned.queries:
-        if args.bfloat16_dots:
+        if args.bfloat16_dots:  # `keys` are still bfloat16
             keys = float32_keys(args, scratch, tile, block)
         accumulate(scratch, block, scratch.d_scores, keys, args.dim, ADD, nan_safe)
 
@@ -350,7 +354,8 @@ def _backpropagate_blocks(
 ) -> None:
     """Visit each block of a loaded tile that adds to a gradient that is owned."""
     scratch.started_rows = 0
-    is_long = tile.work // TILE * (args.dim + args.v_dim) > _CACHED_NUMBERS
+    seen_keys = tile.work // TILE
+    is_long = seen_keys * (args.dim + args.v_dim) > _CACHED_NUMBERS
     blocks = 0
     block = first_block(args, tile) if owned.queries else block_reaching(args, tile, owned.key)
     while block.keys and (owned.queries or block.key < owned.key_end):
@@ -370,6 +375,7 @@ def _backpropagate_blocks(
 
 @inner
 def backpropagate_tile(args: Arguments, scratch: Scratch, tile: Tile, owned: Owned) -> None:
+    """Add a tile's terms to the gradients that are owned."""
     nan_safe = sees_keys(tile) and not _load_tile(args, scratch, tile)
     d_q = rows_of(args.d_q, tile.batch, tile.head, tile.query)
     while True:

@@ -24,15 +24,29 @@ Memory:
                          tile the `KeySums` of its deferred terms
 """
 
-from keyspan.backends.cpu.arguments import COUNTER_BYTES, Arguments, rows_of, take_task
+import math
+from collections.abc import Sequence
+
+from keyspan.backends.cpu.arguments import (
+    COUNTER_BYTES,
+    Arguments,
+    BackwardTasks,
+    Sizes,
+    rows_of,
+    take_task,
+)
 from keyspan.backends.cpu.backward import Owned, backpropagate_tile, prepare_scratch
 from keyspan.backends.cpu.blocks import Tile, block_reaching, key_range, sees_keys, tile_of
 from keyspan.backends.cpu.prefetch import clear_prefetches, push_prefetch
+from keyspan.backends.cpu.score_mod.calls import TaskLimits
 from keyspan.backends.cpu.scratch import BLOCK_KEYS, Scratch, take_scratch
 from keyspan.backends.cpu.simd import fetch_and_increment, int_at, read_int
 from keyspan.backends.cpu.sums import (
+    CARRY_EVERY,
     KeySums,
     add_key_terms,
+    key_sums_bytes,
+    key_terms_bytes,
     place_key_sums,
     place_key_terms,
     write_key_sums,
@@ -44,6 +58,71 @@ from keyspan.backends.plan.layout import TILE
 
 DEFERRED_KEYS = 16
 _LAST_TASKS = 4  # for each thread. A thread takes one of these only when it is free
+# Short parts share more blocks, which are then computed twice.
+_LEAST_PART_KEYS = 2 * BLOCK_KEYS
+_LONG_PART_KEYS = 16 * BLOCK_KEYS  # from here on that matters less than an even load
+
+
+def cut_into_tasks(
+    sizes: Sizes,
+    key_batch: int,
+    d_bias_shape: Sequence[int] | None,
+    limits: TaskLimits,
+    is_unfused: bool,
+    team_size: int,
+) -> BackwardTasks:
+    """Choose the tasks. `key_batch` is the batch of `k`, and `limits` are a score function's."""
+    # Only one task may add to a cell of a gradient, so it takes all that share the cell.
+    spans_batch = limits.spans_batch or (d_bias_shape and d_bias_shape[0] == 1)
+    spans_heads = limits.spans_heads or (d_bias_shape and d_bias_shape[1] == 1)
+    key_sequences = sizes.batch // key_batch
+    task_sequences = sizes.batch if spans_batch else key_sequences
+    task_kv_heads = sizes.kv_heads if spans_heads else 1
+    whole_tasks = (sizes.batch // task_sequences) * (sizes.kv_heads // task_kv_heads)
+    parts = _parts(sizes.kv_len, whole_tasks, team_size)
+    if limits.groups:
+        power_of_two = 2 ** (parts.bit_length() - 1)
+        parts = min(limits.groups, power_of_two)
+    tiles_per_head = math.ceil(sizes.q_len / TILE)
+    tiles_per_key = key_sequences * (sizes.heads // sizes.kv_heads) * tiles_per_head
+    # Deferring pays for a long sequence in many parts. It does not cover the bias's gradient.
+    defers = parts > 2 and tiles_per_head > CARRY_EVERY and not d_bias_shape
+    return BackwardTasks(
+        task_sequences=task_sequences,
+        task_kv_heads=task_kv_heads,
+        parts=parts,
+        key_sequences=key_sequences,
+        tiles_per_key=tiles_per_key,
+        deferred_keys=DEFERRED_KEYS if defers else 0,
+        deferred_bytes=key_terms_bytes(sizes, DEFERRED_KEYS),
+        unfused=is_unfused,
+        carries_keys=tiles_per_key > CARRY_EVERY,
+    )
+
+
+def _parts(kv_len: int, whole_tasks: int, team_size: int) -> int:
+    """Into how many parts each task is cut: one for each thread, or two to even out the load."""
+    if whole_tasks >= team_size:
+        return 1
+    parts = math.ceil(team_size / whole_tasks)
+    if kv_len >= 2 * parts * _LONG_PART_KEYS or team_size % whole_tasks:
+        parts = math.ceil(2 * team_size / whole_tasks)
+    return min(parts, math.ceil(kv_len / _LEAST_PART_KEYS))
+
+
+def part_bytes(sizes: Sizes, tasks: BackwardTasks, is_float32: bool) -> int:
+    """How much of `scratch.extra` the longest part takes."""
+    blocks = math.ceil(sizes.kv_len / (BLOCK_KEYS * tasks.parts))
+    keys = min(blocks * BLOCK_KEYS, sizes.kv_len)
+    return key_sums_bytes(sizes, keys, is_float32, tasks.carries_keys)
+
+
+def task_results_shape(sizes: Sizes, tasks: BackwardTasks) -> tuple[int, int] | None:
+    """The rows and bytes of `args.task_results`, if it is needed."""
+    if not tasks.deferred_keys:
+        return None
+    key_heads = sizes.batch // tasks.key_sequences * sizes.kv_heads
+    return key_heads, COUNTER_BYTES + tasks.tiles_per_key * tasks.deferred_bytes
 
 
 @inner

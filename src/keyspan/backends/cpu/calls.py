@@ -24,22 +24,27 @@ from keyspan.backends.cpu.arguments import (
     Arguments,
     BackwardTasks,
     BiasErrors,
+    CallMemory,
     DecodeTasks,
-    Dropout,
-    Memory,
+    DropoutNumbers,
     SequenceOrder,
     Sizes,
     Team,
 )
-from keyspan.backends.cpu.backward_tasks import DEFERRED_KEYS, backward_kernel
+from keyspan.backends.cpu.backward_tasks import (
+    backward_kernel,
+    cut_into_tasks,
+    part_bytes,
+    task_results_shape,
+)
 from keyspan.backends.cpu.blocks import GRAIN
 from keyspan.backends.cpu.codegen import compile_kernel
 from keyspan.backends.cpu.decode import SPLIT_KEYS, decode_kernel, states_bytes
 from keyspan.backends.cpu.forward import forward_kernel
 from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, request_huge_pages
 from keyspan.backends.cpu.score_mod.calls import Prepared, Sums, TaskLimits
-from keyspan.backends.cpu.scratch import BLOCK_KEYS, ScratchLayout, scratch_layout
-from keyspan.backends.cpu.sums import CARRY_EVERY, key_sums_bytes, key_terms_bytes
+from keyspan.backends.cpu.scratch import ScratchLayout, scratch_layout
+from keyspan.backends.cpu.sums import CARRY_EVERY
 from keyspan.backends.plan import plan_of
 from keyspan.backends.plan.layout import TILE, Plan
 
@@ -52,9 +57,6 @@ _MOST_SPLITS = 16
 _DOT_DEPTH = 64
 _SHORT_DOT_DEPTH = 32  # for under `GRAIN` queries or keys, where PyTorch's products round less too
 
-# Short parts of the backward pass share more blocks, which are then computed twice.
-_LEAST_PART_KEYS = 2 * BLOCK_KEYS
-_LONG_PART_KEYS = 16 * BLOCK_KEYS  # from here on that matters less than an even load
 _NO_LIMITS = TaskLimits()
 
 
@@ -65,7 +67,7 @@ class Launch(NamedTuple):
     decodes: bool  # so that keys lie along the lanes
     threads: int
     scratch_bytes: int  # for all threads
-    results_shape: tuple[int, int] | None  # of `Memory.task_results`
+    results_shape: tuple[int, int] | None  # of `CallMemory.task_results`
     arguments: Any  # a record with the fields that follow from the shapes
     layout: ScratchLayout  # which that points to
 
@@ -121,10 +123,10 @@ def _run(
     if launch.results_shape:
         results = torch.empty(launch.results_shape, dtype=torch.uint8, device="cpu")
         results[:, :COUNTER_BYTES] = 0
-    groups += problem, plan.addresses, Memory(scratch=scratch, task_results=results)
+    groups += problem, plan.addresses, CallMemory(scratch=scratch, task_results=results)
     if problem.seed is not None:
         threshold, rescale = dropout.threshold(problem.dropout), dropout.rescale(problem.dropout)
-        groups += (Dropout(dropout_threshold=threshold, dropout_rescale=rescale),)
+        groups += (DropoutNumbers(dropout_threshold=threshold, dropout_rescale=rescale),)
     prepared = None
     if (score_mod := score_mod_of(problem)) is not None:
         prepared = Prepared(score_mod, "kv_idx" if launch.decodes else "q_idx", sums)
@@ -175,53 +177,16 @@ def _backward_launch(
 ) -> Launch:
     sizes = _sizes(q_shape, v_shape, dtype)
     team_size = _team_size(sizes, thread_count)
-    # Only one task may add to a cell of a gradient, so it takes all that share the cell.
-    spans_batch = limits.spans_batch or (d_bias_shape and d_bias_shape[0] == 1)
-    spans_heads = limits.spans_heads or (d_bias_shape and d_bias_shape[1] == 1)
-    key_sequences = sizes.batch if v_shape[0] == 1 else 1
-    task_sequences = sizes.batch if spans_batch else key_sequences
-    task_kv_heads = sizes.kv_heads if spans_heads else 1
-    whole_tasks = (sizes.batch // task_sequences) * (sizes.kv_heads // task_kv_heads)
-    parts = _parts(sizes.kv_len, whole_tasks, team_size)
-    if limits.groups:
-        parts = min(limits.groups, 2 ** (parts.bit_length() - 1))
-    tiles_per_head = math.ceil(sizes.q_len / TILE)
-    tiles_per_key = key_sequences * sizes.heads // sizes.kv_heads * tiles_per_head
-    # Deferring pays for a long sequence in many parts. It does not cover the bias's gradient.
-    defers = parts > 2 and tiles_per_head > CARRY_EVERY and not d_bias_shape
-    tasks = BackwardTasks(
-        task_sequences=task_sequences,
-        task_kv_heads=task_kv_heads,
-        key_sequences=key_sequences,
-        tiles_per_key=tiles_per_key,
-        deferred_keys=DEFERRED_KEYS if defers else 0,
-        deferred_bytes=key_terms_bytes(sizes, DEFERRED_KEYS),
-        parts=parts,
-        unfused=is_unfused,
-        carries_keys=tiles_per_key > CARRY_EVERY,
-    )
-    part_keys = min(math.ceil(sizes.kv_len / BLOCK_KEYS / parts) * BLOCK_KEYS, sizes.kv_len)
-    extra_bytes = key_sums_bytes(sizes, part_keys, dtype == torch.float32, tasks.carries_keys)
-    head_bytes = COUNTER_BYTES + tiles_per_key * tasks.deferred_bytes
-    results_shape = (v_shape[0] * sizes.kv_heads, head_bytes) if defers else None
+    key_batch = v_shape[0]
+    tasks = cut_into_tasks(sizes, key_batch, d_bias_shape, limits, is_unfused, team_size)
     return _launch(
         backward_kernel,
         sizes,
         team_size,
         tasks,
-        extra_bytes=extra_bytes,
-        results_shape=results_shape,
+        extra_bytes=part_bytes(sizes, tasks, dtype == torch.float32),
+        results_shape=task_results_shape(sizes, tasks),
     )
-
-
-def _parts(kv_len: int, whole_tasks: int, team_size: int) -> int:
-    """Into how many parts each task of the backward pass is cut, so that all threads have work."""
-    if whole_tasks >= team_size:
-        return 1
-    parts = math.ceil(team_size / whole_tasks)
-    if kv_len >= 2 * parts * _LONG_PART_KEYS or team_size % whole_tasks:
-        parts = math.ceil(2 * team_size / whole_tasks)
-    return min(parts, math.ceil(kv_len / _LEAST_PART_KEYS))
 
 
 def _sizes(q_shape: torch.Size, v_shape: torch.Size, dtype: torch.dtype) -> Sizes:

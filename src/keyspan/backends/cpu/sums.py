@@ -113,16 +113,14 @@ class KeySums(NamedTuple):
 
     The running sums are the gradients themselves, if those are whole vectors of float32. All else
     lies in `scratch.extra`. Each key counts its own terms, so that it is carried at the same
-    moments whichever task owns it.
+    moments whichever task owns it. Totals and counts exist only if `args.carries_keys`.
     """
 
     k: Matrix
     v: Matrix
     k_totals: Matrix
     v_totals: Matrix
-    counts: (
-        int  # the address of an int64 for each key. This and the totals need `args.carries_keys`
-    )
+    counts: int  # the address of an int64 for each key
 
 
 def key_sums_bytes(sizes: Sizes, keys: int, is_float32: bool, carries: bool) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from keyspan.backends.plan.build import build
-from keyspan.backends.plan.changes import Cells, Sharing, SpanArrays
+from keyspan.backends.plan.changes import BoolCells, Sharing, SpanArrays
 from keyspan.backends.plan.layout import TILE, Plan
 from keyspan.mask import spans
 from keyspan.mask.arguments import on_host
@@ -37,7 +37,7 @@ def _plan_cells(mask: Tensor, grain: int) -> Plan:
     shape = batch, heads, q_len, kv_len
     last_cell = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     flat = mask.as_strided((last_cell + 1,), (1,)).numpy().view(np.uint8)
-    cells = Cells(flat, batch_stride, head_stride, row_stride)
+    cells = BoolCells(flat, batch_stride, head_stride, row_stride)
     return build(shape, grain, cells=cells)
 
 

@@ -19,7 +19,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from keyspan.backends.jit import entry, inner
 from keyspan.backends.plan.changes import (
     CHANGE_FIELDS,
-    Cells,
+    BoolCells,
     Sharing,
     SpanArrays,
     changes_of_both,
@@ -239,12 +239,12 @@ def _read_shared_tile(
     """
     same_rows = row >= TILE and rows == TILE
     for r in range(row, row + rows):
-        same_rows = same_rows and sharing.index[r] == sharing.index[r - TILE]
+        same_rows = same_rows and sharing.source_rows[r] == sharing.source_rows[r - TILE]
     if not same_rows:
         progress.lender_end = progress.lender
         progress.repeated_changes = 0
     cursors, toggles = new_sweep()
-    own = point_at_shared_rows(spans, sharing.index[row : row + rows], cursors)
+    own = point_at_shared_rows(spans, sharing.source_rows[row : row + rows], cursors)
     edges = 0
     for cursor in own:
         edges += cursor.edges_end - cursor.edge
@@ -273,7 +273,7 @@ def _fill(
     grain: int,
     spans: SpanArrays | None,
     sharing: Sharing | None,
-    cells: Cells | None,
+    cells: BoolCells | None,
     tiles: Array,
     stretches: Array,
     bitmasks: Array,
@@ -353,7 +353,7 @@ def build(
     grain: int,
     spans: SpanArrays | None = None,
     sharing: Sharing | None = None,
-    cells: Cells | None = None,
+    cells: BoolCells | None = None,
 ) -> Plan:
     """The plan of a mask: `spans`, perhaps with `sharing`, or `cells`."""
     batch, heads, q_len, _ = shape

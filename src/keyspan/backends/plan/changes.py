@@ -39,14 +39,14 @@ class SpanArrays(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """Row `r` of a mask is row `index[r]` of its spans, cut to the keys `lows[r]:highs[r]`."""
+    """Row `r` of a mask is row `source_rows[r]` of its spans, cut to `lows[r]:highs[r]`."""
 
-    index: Array
+    source_rows: Array
     lows: Array
     highs: Array
 
 
-class Cells(NamedTuple):
+class BoolCells(NamedTuple):
     """A mask as a byte for each cell. A row's keys are adjacent."""
 
     flat: Array
@@ -139,17 +139,17 @@ def changes_of_spans(
 
 
 @inner
-def point_at_shared_rows(spans: SpanArrays, index: Array, cursors: Array) -> Array:
-    """Give each distinct row of spans in a tile's `index` one cursor, and return those."""
+def point_at_shared_rows(spans: SpanArrays, source_rows: Array, cursors: Array) -> Array:
+    """Give each distinct row of spans in a tile's `source_rows` one cursor, and return those."""
     count = 0
-    for r in range(len(index)):
-        first_edge = 2 * spans.first[index[r]]
+    for r in range(len(source_rows)):
+        first_edge = 2 * spans.first[source_rows[r]]
         own = 0
         while own < count and cursors[own].edge != first_edge:
             own += 1
         if own == count:
             cursors[own].edge = first_edge
-            cursors[own].edges_end = 2 * spans.first[index[r] + 1]
+            cursors[own].edges_end = 2 * spans.first[source_rows[r] + 1]
             cursors[own].rows = 0
             count += 1
         cursors[own].rows |= 1 << r
