@@ -165,16 +165,16 @@ def test_a_mask_as_a_constant(export):
 
 
 @pytest.mark.parametrize(
-    ("function", "inputs", "words"),
+    ("function", "inputs", "message"),
     [
         (given_mask, masked_batch, "cannot be an input"),
         (lambda _, x, keep: ks.tree(keep * 0 - 1).to_dense(), batch_of, "no form in ONNX"),
         (lambda _, x, keep: ks.attention(*[heads(x)] * 3, dropout=0.5), batch_of, "eval"),
     ],
 )
-def test_what_onnx_cannot_hold_is_refused(function, inputs, words):
+def test_what_onnx_cannot_hold_is_refused(function, inputs, message):
     pytest.importorskip("onnxscript")
-    with pytest.raises(torch.onnx.OnnxExporterError, match=words):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=message):
         torch.onnx.export(Model(function), inputs(3, 5), verbose=False)
 
 

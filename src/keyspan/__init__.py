@@ -6,8 +6,8 @@ from types import ModuleType
 from keyspan import convert, nn
 from keyspan.functional.attention import attention, attention_weights, merge_attention
 from keyspan.functional.choice import backend
+from keyspan.functional.drop_in import scaled_dot_product_attention
 from keyspan.functional.replace import replace_sdpa
-from keyspan.functional.sdpa import scaled_dot_product_attention
 from keyspan.functional.softmax import masked_fill, masked_softmax
 from keyspan.leaks import assert_no_leaks, check_leaks
 from keyspan.mask.builders import (

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import keyspan as ks
 from keyspan.backends import portable
 from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
-from keyspan.backends.partition import Costs
+from keyspan.backends.partition import BlockCosts
 from keyspan.backends.portable import backward, forward
 from keyspan.mask.core import spans_of
 from tests.support import assert_matches_reference, qkv, random_call, results, same_bits
@@ -18,10 +18,10 @@ from tests.support import assert_matches_reference, qkv, random_call, results, s
 attend = functools.partial(ks.attention, backend="portable")
 
 COSTS = {
-    "one block": Costs(call=2**30, key=0, most=2**40, by_sequence=True),
-    "the least work": Costs(call=0, key=0, most=2**40, by_sequence=True),
-    "the smallest blocks": Costs(call=0, key=0, most=0, by_sequence=True),
-    "the whole batch": Costs(call=0, key=0, most=0, by_sequence=False),
+    "one block": BlockCosts(call=2**30, key=0, most=2**40, by_sequence=True),
+    "the least work": BlockCosts(call=0, key=0, most=2**40, by_sequence=True),
+    "the smallest blocks": BlockCosts(call=0, key=0, most=0, by_sequence=True),
+    "the whole batch": BlockCosts(call=0, key=0, most=0, by_sequence=False),
 }
 
 

@@ -57,8 +57,8 @@ def test_the_stock_packing_leak_is_found_and_shown_gone(keyspan, tmp_path, name,
     ],
 )
 def test_causality_is_checked_where_the_config_asks_for_it(tmp_path, name, settings, causal):
-    model = models.load(str(save(tmp_path, name, **settings)))
-    assert ("causality" in models.cases(model)) == causal
+    model = models.load_model(str(save(tmp_path, name, **settings)))
+    assert ("causality" in models.leak_cases(model)) == causal
 
 
 def test_packed_positions_start_where_the_models_own_do(keyspan, tmp_path):
@@ -91,7 +91,7 @@ def test_a_model_that_needs_its_own_code_is_refused_and_none_of_it_runs(keyspan,
     "key", ["attn_implementation", "_attn_implementation", "_attn_implementation_internal"]
 )
 def test_a_config_cannot_choose_the_attention_code(tmp_path, key):
-    model = models.load(str(save(tmp_path, "llama", **{key: "eager"})))
+    model = models.load_model(str(save(tmp_path, "llama", **{key: "eager"})))
     assert (model.config._attn_implementation, model.use_kernels) == ("sdpa", False)
 
 

@@ -17,7 +17,7 @@ def still_in_step():
 def other_masks():
     n, cells = 300, ks.causal(300).to_dense()
     cells[..., 200, 100], cells[..., 200, 250] = False, True  # the same shape and row counts
-    for odd, error, words in [
+    for odd, error, message in [
         (ks.Mask.from_dense(cells), ValueError, "disagree on the mask"),
         (ks.causal(n + 1), ValueError, r"disagree on the mask.*\(1, 1, 301, 301\)"),
         (ks.causal(n) & ks.valid_lengths([n, n], n), ValueError, "disagree on the mask"),
@@ -26,7 +26,7 @@ def other_masks():
         (None, TypeError, "mask is a NoneType"),
     ]:
         for odd_one in (last_rank(), dist.get_rank() == 0):
-            with pytest.raises(error, match=words):
+            with pytest.raises(error, match=message):
                 Layout(odd if odd_one else ks.causal(n))
     Layout(ks.Mask.from_dense(ks.causal(n).to_dense()) if last_rank() else ks.causal(n))
     still_in_step()
@@ -56,7 +56,7 @@ def other_inputs():
     whole = qkv(2, 4, 30, 30, 8, kv_heads=2)
     shards = {name: layout.shard(x) for name, x in whole.items()}
     q, k, v = shards.values()
-    for odd, error, words in [
+    for odd, error, message in [
         ({"q": whole["q"]}, ValueError, "q is .* layout.shard"),
         ({"v": v[:, :, 1:]}, ValueError, "v is .* layout.shard"),
         ({"k": None}, TypeError, "k is a NoneType"),
@@ -77,7 +77,7 @@ def other_inputs():
         ({"softcap": 30}, ValueError, "disagree on softcap"),
         ({"sinks": torch.zeros(4)}, ValueError, "disagree on sinks"),
     ]:
-        with pytest.raises(error, match=words):
+        with pytest.raises(error, match=message):
             attention(**shards | {"layout": layout} | (odd if last_rank() else {}))
     with pytest.raises(ValueError, match="disagree on sinks"):
         attention(q, k, v, layout, sinks=torch.zeros(4) + last_rank())
@@ -105,8 +105,10 @@ def other_modes_and_calls():
     for odd in (x[:, :1], x.double(), x.detach()):
         with pytest.raises(ValueError, match="disagree on x"):
             layout.gather(odd if last_rank() else x)
-    words = "^x is" if last_rank() else f"^Rank {dist.get_world_size() - 1} refused its input: x is"
-    with pytest.raises(ValueError, match=words):
+    message = (
+        "^x is" if last_rank() else f"^Rank {dist.get_world_size() - 1} refused its input: x is"
+    )
+    with pytest.raises(ValueError, match=message):
         layout.gather(x[:, :, 1:] if last_rank() else x)
     still_in_step()
 

@@ -79,7 +79,7 @@ def test_costs_count_what_the_dense_mask_shows(seed):
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "words"),
+    ("call", "error", "message"),
     [
         (lambda: deal(ks.causal(4).to_dense(), 2), TypeError, "mask is a Tensor"),
         (lambda: deal(None, 2), TypeError, "ks.full"),
@@ -90,6 +90,6 @@ def test_costs_count_what_the_dense_mask_shows(seed):
         (lambda: costs(ks.causal(4), [0, 1]), ValueError, "one vector of positions per rank"),
     ],
 )
-def test_refusals(call, error, words):
-    with pytest.raises(error, match=words):
+def test_refusals(call, error, message):
+    with pytest.raises(error, match=message):
         call()

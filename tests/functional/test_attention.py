@@ -14,7 +14,7 @@ ONES = torch.ones(2, 2, 4, 4)
 
 
 @pytest.mark.parametrize(
-    ("options", "error", "words"),
+    ("options", "error", "message"),
     [
         ({"mask": ONES}, TypeError, "ks.padding.*Mask.from_dense"),
         ({"mask": ONES.long()}, TypeError, "mask is torch.int64"),
@@ -45,9 +45,9 @@ ONES = torch.ones(2, 2, 4, 4)
         (dict.fromkeys("kv", ONES[:, :, :1].expand(2, 2, 2**31, 4)), ValueError, r"2\*\*31"),
     ],
 )
-def test_refusals_change_nothing(options, error, words):
+def test_refusals_change_nothing(options, error, message):
     state = torch.get_rng_state()
-    with pytest.raises(error, match=words):
+    with pytest.raises(error, match=message):
         ks.attention(**dict.fromkeys("qkv", ONES) | {"dropout": 0.1} | options)
     assert torch.equal(state, torch.get_rng_state())
 

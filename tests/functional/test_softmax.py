@@ -116,7 +116,7 @@ def test_compiles_whole():
 
 
 @pytest.mark.parametrize(
-    ("shape", "options", "error", "words"),
+    ("shape", "options", "error", "message"),
     [
         ((5,), {}, ValueError, "scores is"),
         ((3, 5), {"lengths": [1, 2]}, ValueError, r"lengths of shape \(3,\)"),
@@ -134,8 +134,8 @@ def test_compiles_whole():
         ),
     ],
 )
-def test_refusals(shape, options, error, words):
-    with pytest.raises(error, match=words):
+def test_refusals(shape, options, error, message):
+    with pytest.raises(error, match=message):
         ks.masked_softmax(torch.zeros(shape), **options)
 
 

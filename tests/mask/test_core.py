@@ -232,9 +232,9 @@ def test_made_and_first_used_under_inference_mode():
 def test_threads_share_a_mask():
     holes = examples()["holes"]
 
-    def job(left):
+    def attend_in_window(left):
         return attend(holes), attend(holes & ks.window(40, left=left, right=0))
 
     with ThreadPoolExecutor(4) as pool:
-        got = list(pool.map(job, range(24)))
-    torch.testing.assert_close(got, [job(left) for left in range(24)], rtol=0, atol=0)
+        got = list(pool.map(attend_in_window, range(24)))
+    torch.testing.assert_close(got, [attend_in_window(left) for left in range(24)], rtol=0, atol=0)

@@ -14,9 +14,9 @@ from keyspan.mask.builders import *
 def vast(value, *shape):
     return torch.tensor(value).expand(shape)
 
-def peak_megabytes(job):
+def peak_megabytes(build):
     tracemalloc.start()
-    result = job()
+    result = build()
     peak = tracemalloc.get_traced_memory()[1] / 2**20
     tracemalloc.stop()
     return result, peak
@@ -88,8 +88,8 @@ for call in {TOO_LARGE[limit]}:
     assert len(run_python(PRELUDE + script, 2, 40).splitlines()) == len(TOO_LARGE[limit])
 
 
-# Each job, with the most megabytes that its mask may hold and that building it may take.
-JOBS = [
+# Each build, with the most megabytes that its mask may hold and that building it may take.
+BUILDS = [
     ("causal(n)", 13, 50),
     ("window(n, left=255, right=0) & padding(keys >= 9) & valid_lengths([n - 9], n)", 13, 60),
     ("documents(keys // 1000, pad=5) & causal(n)", 13, 50),
@@ -125,9 +125,9 @@ JOBS = [
 def test_a_million_tokens_take_megabytes():
     script = f"""
 n, keys, holes = 2**20, torch.arange(2**20), torch.arange(2**15) % 5 != 0
-for job, size, most in {JOBS}:
-    mask, peak = peak_megabytes(lambda: eval(job))
-    print(job, mask.nbytes / 2**20, peak, repr(mask), flush=True)
+for build, size, most in {BUILDS}:
+    mask, peak = peak_megabytes(lambda: eval(build))
+    print(build, mask.nbytes / 2**20, peak, repr(mask), flush=True)
     assert mask.nbytes / 2**20 <= size and peak <= most
 """
-    assert len(run_python(PRELUDE + script, 1.5, 60).splitlines()) == len(JOBS)
+    assert len(run_python(PRELUDE + script, 1.5, 60).splitlines()) == len(BUILDS)

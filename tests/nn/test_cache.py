@@ -338,7 +338,7 @@ def test_a_refused_or_interrupted_call_changes_nothing():
     model, x, memory, cache = decoder(), tokens(KEEP), tokens(MEMORY_KEEP), KVCache()
     model(x[:, :3], memory, cache=cache)
     step = -x[:, 3:5]
-    for call, words in [
+    for call, message in [
         (lambda: model(step, memory, mask=ks.causal(2), cache=cache), r"\(5, 4, 2, 5\)"),
         (lambda: model(step[:2], memory[:2], cache=cache), "2 sequences but the cache holds 5"),
         (lambda: model(step, memory[:, :4], cache=cache), "not the one that filled"),
@@ -352,7 +352,7 @@ def test_a_refused_or_interrupted_call_changes_nothing():
         (lambda: cache.crop(4), "length is 4"),
         (lambda: cache.crop(-1), "length is -1"),
     ]:
-        with pytest.raises((ValueError, TypeError), match=words):
+        with pytest.raises((ValueError, TypeError), match=message):
             call()
 
     def interrupt(*_):

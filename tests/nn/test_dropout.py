@@ -10,7 +10,7 @@ def test_each_element_is_dropped_at_the_rate_on_its_own(rate):
     x = torch.ones(1001, 999, requires_grad=True)
     out = Dropout(rate)(x)
     dropped = (out == 0).flatten()
-    neighbours = dropped[:-1:2] & dropped[1::2]  # from one random word
+    neighbours = dropped[:-1:2] & dropped[1::2]  # from one random int64
     for events, chance in [(dropped[::2], rate), (dropped[1::2], rate), (neighbours, rate**2)]:
         spread = (chance * (1 - chance) / len(events)) ** 0.5
         assert abs(events.double().mean() - chance) < 4 * spread

@@ -25,7 +25,7 @@ def test_sizes_of_any_integer_type():
 
 
 @pytest.mark.parametrize(
-    ("options", "error", "words"),
+    ("options", "error", "message"),
     [
         ({"x": X[0]}, ValueError, r"x is \(7, 16\)\. Pass \(batch, length, 16\)"),
         ({"x": X[..., :8]}, ValueError, r"x is \(5, 7, 8\)"),
@@ -45,15 +45,15 @@ def test_sizes_of_any_integer_type():
         ({"positions": [0.5] * 7}, ValueError, "positions holds 0.5"),
     ],
 )
-def test_a_call_that_could_be_misread_is_refused(options, error, words):
+def test_a_call_that_could_be_misread_is_refused(options, error, message):
     model = decoder(rotary=Rotary())
     for module in (model, model.layers[0]):
-        with pytest.raises(error, match=words):
+        with pytest.raises(error, match=message):
             module(**{"x": X} | options)
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "words"),
+    ("call", "error", "message"),
     [
         (lambda: decoder(cross_attention=False)(X, MEMORY), ValueError, "no cross-attention"),
         (lambda: decoder()(X, positions=range(7)), ValueError, "positions is given"),
@@ -78,6 +78,6 @@ def test_a_call_that_could_be_misread_is_refused(options, error, words):
         (lambda: Decoder(decoder().layers + decoder(causal=False).layers), ValueError, "causal"),
     ],
 )
-def test_a_module_that_could_not_work_is_refused(call, error, words):
-    with pytest.raises(error, match=words):
+def test_a_module_that_could_not_work_is_refused(call, error, message):
+    with pytest.raises(error, match=message):
         call()

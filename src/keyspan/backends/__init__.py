@@ -2,4 +2,5 @@
 
 import os
 
-FIRST_PROCESS = os.getpid()  # which imported keyspan. In a fork of it, OpenMP's threads are gone
+# The process that imported keyspan. In a fork of it, OpenMP's threads are gone.
+FIRST_PROCESS = os.getpid()

@@ -21,7 +21,7 @@ import numba
 from numba.core import caching, compiler, serialize
 from numba.misc.appdirs import AppDirs
 
-_BACKENDS = Path(__file__).parent
+_BACKENDS_FOLDER = Path(__file__).parent
 # What compiled code may use from outside its own folder.
 _COMMON_SOURCES = ("jit.py", "contract.py", "dropout.py", "plan/layout.py")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -42,7 +42,10 @@ def folders() -> list[Path]:
     """The places of the cache. A file is read from any of them, and written to the first it can."""
     if numba.config.CACHE_DIR:
         return [Path(numba.config.CACHE_DIR, "keyspan")]
-    return [_BACKENDS / "__pycache__", Path(AppDirs("keyspan", appauthor=False).user_cache_dir)]
+    return [
+        _BACKENDS_FOLDER / "__pycache__",
+        Path(AppDirs("keyspan", appauthor=False).user_cache_dir),
+    ]
 
 
 def describe_folder() -> str:
@@ -60,7 +63,7 @@ def describe_folder() -> str:
 @functools.cache
 def _source_hash(folder: Path) -> str:
     """A hash of all source files that the compiled functions in `folder` may use."""
-    files = [*sorted(folder.glob("*.py")), *(_BACKENDS / name for name in _COMMON_SOURCES)]
+    files = [*sorted(folder.glob("*.py")), *(_BACKENDS_FOLDER / name for name in _COMMON_SOURCES)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

@@ -17,14 +17,14 @@ from torch import Tensor
 from keyspan.backends.upload import upload_once
 from keyspan.mask import spans
 from keyspan.mask.spans import Array, Spans
-from keyspan.mask.spans.line import merged
+from keyspan.mask.spans.line import concatenated_ranges, merged
 from keyspan.mask.spans.store import from_rows
 
 _TILE = 64  # rows are cut at multiples of this
 _GATHER_BELOW = 0.8  # keys are gathered if they fill less than this share of their range
 
 
-class Costs(NamedTuple):
+class BlockCosts(NamedTuple):
     """What a block costs, in scores of one head."""
 
     call: int  # the scores that could be computed in the time that starting a block takes
@@ -33,7 +33,7 @@ class Costs(NamedTuple):
     by_sequence: bool  # whether the batch may be cut
 
 
-class Block(NamedTuple):
+class MaskBlock(NamedTuple):
     """A part of the scores that is computed at once."""
 
     sequences: slice
@@ -85,58 +85,60 @@ def _unless_broadcast(part: slice, x: Tensor, axis: int) -> slice:
     return slice(None) if x.shape[axis] == 1 else part
 
 
-def blocks_of(mask: Spans, batch: int, costs: Costs) -> list[Block]:
+def blocks_of(mask: Spans, batch: int, costs: BlockCosts) -> list[MaskBlock]:
     """Return the blocks of `mask` for a batch of `batch`. They are kept with the mask."""
-    return mask.cached((Block, batch, costs), lambda: _partition(mask, batch, costs))
+    return mask.cached((MaskBlock, batch, costs), lambda: _partition(mask, batch, costs))
 
 
-class _Region(NamedTuple):
-    """A candidate for a block."""
+class _Candidate(NamedTuple):
+    """Sequences and tiles of rows that may become one block."""
 
     sequences: range
     tiles: range
 
 
-def _partition(mask: Spans, batch: int, costs: Costs) -> list[Block]:
+def _partition(mask: Spans, batch: int, costs: BlockCosts) -> list[MaskBlock]:
     by_tile = _keys_by_tile(mask)
     q_len = mask.shape[2]
     tile_rows = np.minimum(_TILE, q_len - _TILE * np.arange(by_tile.shape[2]))
-    tile_cells = spans.row_counts(by_tile)[:, 0] * (tile_rows + costs.key * (q_len <= _TILE))
+    # With one tile no cut can save a read of the keys, so that is part of its least cost.
+    cost_per_key = tile_rows + costs.key if q_len <= _TILE else tile_rows
+    tile_cells = spans.row_counts(by_tile)[:, 0] * cost_per_key
     tile_cells = np.broadcast_to(tile_cells, (batch, len(tile_rows)))
 
-    def cheapest(region: _Region) -> tuple[int, list[tuple[_Region, Spans]]]:
-        """The least cost of `region`, and the regions and keys of the blocks that have it."""
-        sequences, tiles = _as_slice(region.sequences), _as_slice(region.tiles)
+    def cheapest(candidate: _Candidate) -> tuple[int, list[tuple[_Candidate, Spans]]]:
+        """The least cost of `candidate`, and the candidates and keys of the blocks that have it."""
+        sequences, tiles = _as_slice(candidate.sequences), _as_slice(candidate.tiles)
         least = int(tile_cells[sequences, tiles].sum())
         if not least:
             return 0, []
         seen = _union(_select(by_tile, sequences, tiles))
-        keys = len(region.sequences) * _width(seen)
+        keys = len(candidate.sequences) * _width(seen)
         cells = keys * int(tile_rows[tiles].sum())
         cost = costs.call + keys * costs.key + cells
         fits = cells <= costs.most
-        halves = _halves(region, costs, sequences_differ=mask.shape[0] > 1)
+        halves = _halves(candidate, costs, sequences_differ=mask.shape[0] > 1)
         if not halves or (fits and cost <= 2 * costs.call + least):
-            return cost, [(region, seen)]
+            return cost, [(candidate, seen)]
         first_cost, first = cheapest(halves[0])
         second_cost, second = cheapest(halves[1])
         if fits and cost <= first_cost + second_cost:
-            return cost, [(region, seen)]
+            return cost, [(candidate, seen)]
         return first_cost + second_cost, first + second
 
-    _, regions = cheapest(_Region(range(batch), range(len(tile_rows))))
-    return [_block(mask, region, seen) for region, seen in regions]
+    _, candidates = cheapest(_Candidate(range(batch), range(len(tile_rows))))
+    return [_block(mask, candidate, seen) for candidate, seen in candidates]
 
 
-def _halves(region: _Region, costs: Costs, sequences_differ: bool) -> list[_Region]:
-    """Cut `region` in two, or return nothing if it cannot be cut."""
-    sequences, tiles = region
+def _halves(candidate: _Candidate, costs: BlockCosts, sequences_differ: bool) -> list[_Candidate]:
+    """Cut `candidate` in two, or return nothing if it cannot be cut."""
+    sequences, tiles = candidate
     if costs.by_sequence and len(sequences) > 1 and (sequences_differ or len(tiles) == 1):
         middle = len(sequences) // 2
-        return [_Region(sequences[:middle], tiles), _Region(sequences[middle:], tiles)]
+        return [_Candidate(sequences[:middle], tiles), _Candidate(sequences[middle:], tiles)]
     if len(tiles) > 1:
         middle = len(tiles) // 2
-        return [_Region(sequences, tiles[:middle]), _Region(sequences, tiles[middle:])]
+        return [_Candidate(sequences, tiles[:middle]), _Candidate(sequences, tiles[middle:])]
     return []
 
 
@@ -175,11 +177,11 @@ def _width(seen: Spans) -> int:
     return count if count < _GATHER_BELOW * extent else extent
 
 
-def _block(mask: Spans, region: _Region, seen: Spans) -> Block:
-    """The block of a region, less the rows at either end that see nothing."""
-    sequences = _as_slice(region.sequences)
-    first_row = region.tiles.start * _TILE
-    part = _select(mask, sequences, slice(first_row, region.tiles.stop * _TILE))
+def _block(mask: Spans, candidate: _Candidate, seen: Spans) -> MaskBlock:
+    """The block of a candidate, less the rows at either end that see nothing."""
+    sequences = _as_slice(candidate.sequences)
+    first_row = candidate.tiles.start * _TILE
+    part = _select(mask, sequences, slice(first_row, candidate.tiles.stop * _TILE))
     live = np.flatnonzero(spans.row_counts(part).any((0, 1)))
     part = spans.take(part, 2, np.arange(live[0], live[-1] + 1))
     rows = slice(first_row + int(live[0]), first_row + int(live[-1]) + 1)
@@ -190,21 +192,10 @@ def _block(mask: Spans, region: _Region, seen: Spans) -> Block:
         keys = _as_slice(extent)
         part = spans.take_keys(part, extent)
     else:
-        keys = concatenated_ranges(seen.starts, seen.ends)
+        keys = concatenated_ranges(seen.starts, seen.ends - seen.starts)
         part = spans.take_keys(part, keys)
     full = bool((spans.row_counts(part) == part.shape[3]).all())
-    return Block(sequences, rows, keys, part, full)
-
-
-def concatenated_ranges(starts: Array, ends: Array) -> Array:
-    """Return the numbers of each range `starts[i]:ends[i]`, one range after another.
-
-    >>> concatenated_ranges(np.array([4, 0]), np.array([6, 3]))
-    array([4, 5, 0, 1, 2])
-    """
-    lengths = (ends - starts).astype(np.int64)
-    shifts = starts - (lengths.cumsum() - lengths)
-    return np.arange(lengths.sum()) + shifts.repeat(lengths)
+    return MaskBlock(sequences, rows, keys, part, full)
 
 
 def _as_slice(numbers: range) -> slice:

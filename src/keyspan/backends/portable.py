@@ -28,16 +28,16 @@ from keyspan.backends.contract import (
     sum_dtype,
     unfused,
 )
-from keyspan.backends.partition import Block, Costs, blocks_of
-from keyspan.backends.products import matmul, mix_visible
+from keyspan.backends.partition import BlockCosts, MaskBlock, blocks_of
+from keyspan.backends.products import matmul, nan_safe_matmul
 from keyspan.backends.upload import dense
 from keyspan.mask import spans
 from keyspan.score import evaluation
 from keyspan.score.evaluation import Positions
 
 # In scores of all heads. A CPU wants a block's scores in its cache; other devices want few calls.
-CPU_COSTS = Costs(call=2**16, key=16, most=2**21, by_sequence=True)
-DEVICE_COSTS = Costs(call=2**22, key=16, most=2**25, by_sequence=True)
+CPU_COSTS = BlockCosts(call=2**16, key=16, most=2**21, by_sequence=True)
+DEVICE_COSTS = BlockCosts(call=2**22, key=16, most=2**25, by_sequence=True)
 
 
 class _Scores(NamedTuple):
@@ -49,7 +49,7 @@ class _Scores(NamedTuple):
 
 
 def _modify_scores(
-    problem: Problem, block: Block, scores: Tensor, visible: Tensor | None
+    problem: Problem, block: MaskBlock, scores: Tensor, visible: Tensor | None
 ) -> _Scores:
     """Apply every feature that changes a block's scaled `q @ kᵀ`, and then the mask.
 
@@ -83,7 +83,7 @@ def _modify_scores(
     return _Scores(_hide(scores, visible, -math.inf), visible, derivative)
 
 
-def _positions(problem: Problem, block: Block) -> Positions:
+def _positions(problem: Problem, block: MaskBlock) -> Positions:
     """The sequence, head, row and key of a block's scores, as int64 tensors that broadcast."""
     device = problem.q.device
     sequence = torch.arange(block.sequences.start, block.sequences.stop, device=device)
@@ -109,7 +109,7 @@ def forward(problem: Problem, result: Result) -> None:
             _forward(problem, blocks, result, nan_safe=True)
 
 
-def _forward(problem: Problem, blocks: list[Block], result: Result, nan_safe: bool) -> None:
+def _forward(problem: Problem, blocks: list[MaskBlock], result: Result, nan_safe: bool) -> None:
     lowest = torch.finfo(result.row_max.dtype).min
     result.out.zero_()
     result.row_max.fill_(lowest)
@@ -152,7 +152,7 @@ def backward(
 
 def _backward(
     problem: Problem,
-    blocks: list[Block],
+    blocks: list[MaskBlock],
     result: Result,
     d_result: ResultGradient,
     gradients: Gradients,
@@ -201,7 +201,7 @@ def _backward(
         gradient.copy_(total)
 
 
-def _blocks(problem: Problem) -> list[Block]:
+def _blocks(problem: Problem) -> list[MaskBlock]:
     """Cut the problem into blocks. A bool mask on a GPU stays there, so it saves no work."""
     batch, heads, q_len, _ = problem.q.shape
     kv_len, mask = problem.k.shape[2], problem.mask
@@ -215,8 +215,8 @@ def _blocks(problem: Problem) -> list[Block]:
 
 
 def _operands(
-    problem: Problem, blocks: list[Block]
-) -> Iterator[tuple[Block, Tensor, Tensor, Tensor, Tensor | None]]:
+    problem: Problem, blocks: list[MaskBlock]
+) -> Iterator[tuple[MaskBlock, Tensor, Tensor, Tensor, Tensor | None]]:
     """Yield each block with its scaled queries, its keys and values, and what its mask shows."""
     dtype, device = sum_dtype(problem.q.dtype), problem.q.device
     visible: Tensor | None
@@ -234,7 +234,7 @@ def _operands(
         yield block, q, k, v, visible
 
 
-def _kept(problem: Problem, block: Block, seed: Tensor) -> Tensor:
+def _kept(problem: Problem, block: MaskBlock, seed: Tensor) -> Tensor:
     """Which of a block's weights dropout keeps."""
     sequence, head, row, key = _positions(problem, block)
     return dropout.kept(seed, sequence * problem.q.shape[1] + head, row, key, problem.dropout)
@@ -258,7 +258,7 @@ def _sum_over_keys(cells: Tensor, keys: Tensor, visible: Tensor | None) -> Tenso
     if visible is None:
         sums = matmul(weights, keys)
     else:
-        sums = mix_visible(weights, keys, _by_key_head(visible.expand_as(cells), kv_heads))
+        sums = nan_safe_matmul(weights, keys, _by_key_head(visible.expand_as(cells), kv_heads))
     return sums.reshape(*cells.shape[:3], -1)
 
 
@@ -268,7 +268,7 @@ def _sum_over_rows(cells: Tensor, rows: Tensor, kv_heads: int, visible: Tensor |
     rows = _by_key_head(rows, kv_heads)
     if visible is None:
         return matmul(weights, rows)
-    return mix_visible(weights, rows, _by_key_head(visible.expand_as(cells), kv_heads).mT)
+    return nan_safe_matmul(weights, rows, _by_key_head(visible.expand_as(cells), kv_heads).mT)
 
 
 def _hide(cells: Tensor, visible: Tensor | None, value: float) -> Tensor:

@@ -24,7 +24,7 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
     return x @ y
 
 
-def mix_visible(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+def nan_safe_matmul(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
     """Return `weights @ values`, for `weights` that are 0 where hidden. It has no gradient."""
     # 0 * NaN is NaN, so what is not finite is added apart, and only where it is seen.
     finite = values.nan_to_num(0, 0, 0)
@@ -51,7 +51,7 @@ def visible_dots(x: Tensor, y: Tensor, visible: Tensor) -> Tensor:
 
 
 def weighted_sum(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """Return `mix_visible`, with its derivatives."""
+    """Return `nan_safe_matmul`, with its derivatives."""
     return (_SumWithTangent if _needs_tangent_rule() else _Sum).apply(weights, values, visible)
 
 
@@ -96,7 +96,7 @@ class _Dots(_Product):
 class _Sum(_Product):
     @staticmethod
     def forward(weights: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        return mix_visible(weights, values, visible)
+        return nan_safe_matmul(weights, values, visible)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -65,12 +65,12 @@ def run(options: argparse.Namespace) -> int:
     _print_row("mask", ["PyTorch", *names])
     faults = []
     for label, mask in _masks(options.batch, length).items():
-        right = _in_float64(inputs, d_out, mask)
-        theirs = _seconds(_pytorchs(label, mask, device), inputs, d_out)
+        expected = _in_float64(inputs, d_out, mask)
+        theirs = _seconds(_pytorch_attention(label, mask, device), inputs, d_out)
         cells = [f"{theirs * 1e3:.2f} ms"]
         for name in names:
             ours = functools.partial(attention, mask=mask, backend=name)
-            if fault := _fault(ours, inputs, d_out, right, _TOLERANCES[dtype]):
+            if fault := _fault(ours, inputs, d_out, expected, _TOLERANCES[dtype]):
                 faults.append(f'"{name}" on {label}: {fault}')
             cells.append("FAILED" if fault else f"{theirs / _seconds(ours, inputs, d_out):.2f}x")
         _print_row(label, cells)
@@ -118,7 +118,7 @@ def _masks(batch: int, length: int) -> dict[str, Mask]:
     }
 
 
-def _pytorchs(label: str, mask: Mask, device: torch.device) -> _Attend:
+def _pytorch_attention(label: str, mask: Mask, device: torch.device) -> _Attend:
     """The SDPA call that a user would write, with its dense mask built already."""
     if label == "causal":
         return functools.partial(scaled_dot_product_attention, is_causal=True)
@@ -160,14 +160,20 @@ def _in_float64(inputs: Sequence[Tensor], d_out: Tensor, mask: Mask) -> list[Ten
 
 
 def _fault(
-    attend: _Attend, inputs: Sequence[Tensor], d_out: Tensor, right: list[Tensor], tolerance: float
+    attend: _Attend,
+    inputs: Sequence[Tensor],
+    d_out: Tensor,
+    expected: list[Tensor],
+    tolerance: float,
 ) -> str | None:
     """Say what is wrong with the results of `attend`, if anything is."""
     try:
         results = _step(attend, inputs, d_out)
     except Exception as error:  # a kernel that no GPU has run may fail in any way
         return f"{type(error).__name__}: {first_line(error)}"
-    for name, result, exact in zip(("the output", "dq", "dk", "dv"), results, right, strict=True):
+    for name, result, exact in zip(
+        ("the output", "dq", "dk", "dv"), results, expected, strict=True
+    ):
         distance = (_checked_part(result) - exact).abs().max().item()
         if not distance <= tolerance * max(exact.abs().max().item(), 1):
             return f"{name} is off by {distance:.2g}"

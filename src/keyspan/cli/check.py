@@ -16,7 +16,7 @@ SUMMARY = "Check a Hugging Face model for leaks, as it comes and with keyspan en
 _NO_LEAK, _LEAK_CLOSED, _LEAK_REMAINS = 0, 1, 3  # exit codes
 
 
-class _Result(NamedTuple):
+class _Outcome(NamedTuple):
     """The report of one check, or the reason why there is none."""
 
     report: LeakReport | None = None
@@ -56,8 +56,8 @@ def run(options: argparse.Namespace) -> int:
         from keyspan.cli import models
     except ImportError as error:
         raise UserError("This needs the hf extra: pip install 'keyspan[hf]'") from error
-    model = models.load(options.model)
-    cases = models.cases(model)
+    model = models.load_model(options.model)
+    cases = models.leak_cases(model)
     print(f"Checking {first_line(options.model)}, a {type(model).__name__}.", flush=True)
     stock = _check_all(cases)
     if not any(result.report is not None for result in stock.values()):
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         hf.enable(model)
     except Exception as error:  # `enable` runs the model, which may fail in any way
-        enabled = dict.fromkeys(cases, _Result(refusal=first_line(error)))
+        enabled = dict.fromkeys(cases, _Outcome(refusal=first_line(error)))
     else:
         enabled = _check_all(cases)
     _print_table(stock, enabled)
@@ -75,17 +75,17 @@ def run(options: argparse.Namespace) -> int:
     return _exit_code(stock, enabled)
 
 
-def _check_all(cases: dict[str, "LeakCase"]) -> dict[str, _Result]:
+def _check_all(cases: dict[str, "LeakCase"]) -> dict[str, _Outcome]:
     results = {}
     for name, case in cases.items():
         try:
-            results[name] = _Result(report=check_leaks(case.fn, case.inputs, case.mask))
+            results[name] = _Outcome(report=check_leaks(case.fn, case.inputs, case.mask))
         except Exception as error:  # a model may reject a form of input in any way
-            results[name] = _Result(refusal=f"{type(error).__name__}: {first_line(error)}")
+            results[name] = _Outcome(refusal=f"{type(error).__name__}: {first_line(error)}")
     return results
 
 
-def _exit_code(stock: dict[str, _Result], enabled: dict[str, _Result]) -> int:
+def _exit_code(stock: dict[str, _Outcome], enabled: dict[str, _Outcome]) -> int:
     leaky = [name for name in stock if "LEAKS" in (stock[name].verdict, enabled[name].verdict)]
     if not leaky:
         return _NO_LEAK
@@ -94,13 +94,13 @@ def _exit_code(stock: dict[str, _Result], enabled: dict[str, _Result]) -> int:
     return _LEAK_REMAINS
 
 
-def _print_table(stock: dict[str, _Result], enabled: dict[str, _Result]) -> None:
+def _print_table(stock: dict[str, _Outcome], enabled: dict[str, _Outcome]) -> None:
     print(f"\n{'':24}{'as it comes':14}with keyspan")
     for name in stock:
         print(f"{name:24}{stock[name].verdict:14}{enabled[name].verdict}")
 
 
-def _print_details(column: str, results: dict[str, _Result]) -> None:
+def _print_details(column: str, results: dict[str, _Outcome]) -> None:
     """Print what lies behind the verdicts of one column. Equal texts are printed once."""
     names_by_text: dict[str, list[str]] = {}
     for name, result in results.items():

@@ -29,7 +29,7 @@ class LeakCase(NamedTuple):
     mask: Mask
 
 
-def load(name: str) -> Any:
+def load_model(name: str) -> Any:
     """Load the model without its head, in float32."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -63,7 +63,7 @@ def load(name: str) -> Any:
     return model.eval()
 
 
-def cases(model: Any) -> dict[str, LeakCase]:
+def leak_cases(model: Any) -> dict[str, LeakCase]:
     """Return the checks that apply to `model`, by name."""
     ids = _ordinary_ids(model)
     if model.config.is_encoder_decoder:

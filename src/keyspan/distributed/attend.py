@@ -67,7 +67,7 @@ def attention(
 
 
 def _summarize_function(score_mod: ScoreFunction | None, q: Tensor) -> str | None:
-    """Put in words what the ranks' score functions must share."""
+    """Describe all that the ranks' score functions must have in common."""
     if score_mod is None:
         return None
     traced = trace(score_mod, sum_dtype(q.dtype), q.device)

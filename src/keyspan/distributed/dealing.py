@@ -96,7 +96,7 @@ def _halve(positions: Array, work: Array, ranks: int, limit: float) -> list[Arra
 def _best_arc(
     positions: Array, work: Array, arc_ranks: int, other_ranks: int, limit: float
 ) -> Array:
-    """Bend `positions` into a ring, and mark the arc of it that `arc_ranks` of the ranks get.
+    """Treat `positions` as a ring, and mark the arc of it that `arc_ranks` of the ranks get.
 
     The arc's length is those ranks' share of the positions. On average such arcs hold a fair share
     of the work too, and each differs from the next by one row. So for any mask one of them is

@@ -30,7 +30,7 @@ class Transfers(NamedTuple):
 
 
 def arrange_transfers(group: Group, shards: list[Tensor], remote: Array) -> Transfers:
-    """Ask the owners for the keys marked in `(batch, length)` `remote`, and hear their requests."""
+    """Request the keys marked in `(batch, length)` `remote`, and receive the others' requests."""
     own_positions = shards[dist.get_rank(group)].numpy()
     is_local = np.logical_or.reduce(remote)
     is_local[own_positions] = True

@@ -153,7 +153,7 @@ def _check_length(name: str, x: object, dim: int, length: int, expected: str) ->
 
 
 def summarize(x: Tensor, dim: int | None = None) -> str:
-    """Put in words all that ranks must share for their collectives on `x` to match."""
+    """Describe all that ranks must have in common for their collectives on `x` to match."""
     shape = ", ".join("shard" if axis == dim else str(size) for axis, size in enumerate(x.shape))
     gradient = "a" if x.requires_grad and torch.is_grad_enabled() else "no"
     return f"({shape}) of {x.dtype} on {x.device.type} with {gradient} gradient"

@@ -18,15 +18,15 @@ from keyspan.mask.encoding import decode, untraced
 from keyspan.mask.limits import check_cells, check_shape, check_storage
 from keyspan.mask.spans import Shape, fits
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-MAX_SOFTCAP = 1e30  # a cap and its reciprocal then fit in float32 with room to spare
+_FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_SOFTCAP = 1e30  # a cap and its reciprocal then fit in float32 with a wide margin
 
 
 def check_floats(name: str, x: object) -> None:
     """Refuse all but an ordinary tensor of a type that the back ends compute in."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
-    if x.dtype not in FLOATS:
+    if x.dtype not in _FLOAT_DTYPES:
         raise TypeError(f"{name} is {x.dtype}. Cast it to float32, bfloat16, float16 or float64.")
     if x.is_nested or x.layout != torch.strided:
         raise TypeError(f"{name} is nested or sparse. Pass a padded tensor and a mask.")

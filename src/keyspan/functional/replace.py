@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from keyspan import torch_internals
+from keyspan.functional.drop_in import scaled_dot_product_attention
 from keyspan.functional.recompute import carried_into_checkpoints
-from keyspan.functional.sdpa import scaled_dot_product_attention
 
 _TORCH_SDPA = F.scaled_dot_product_attention
 _TORCH_MULTI_HEAD = F.multi_head_attention_forward

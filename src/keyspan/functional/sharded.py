@@ -19,7 +19,7 @@ BATCH, HEADS = 0, 1
 
 
 def is_sharded(x: Tensor) -> bool:
-    """Return whether `x` is a `DTensor`. Their module is slow to import, so this does not."""
+    """Return whether `x` is a `DTensor`, without the slow import of that class's module."""
     module = type(x) is not Tensor and sys.modules.get("torch.distributed.tensor")
     return bool(module) and isinstance(x, module.DTensor)  # type: ignore[union-attr]
 
@@ -87,7 +87,8 @@ class Sharding:
 
     def seed_offset(self) -> int:
         """Return a number that differs among shards, so that they drop different weights."""
-        return self.ranges[BATCH].start * self._shape[HEADS] + self.ranges[HEADS].start << 32
+        first_head = self.ranges[BATCH].start * self._shape[HEADS] + self.ranges[HEADS].start
+        return first_head << 32  # the low half of a seed is mixed with the number of a local head
 
     def _local(self, x: Any) -> Tensor:
         """Return this rank's part of `x`, whose first axes are the batch and the heads.
@@ -97,13 +98,11 @@ class Sharding:
         library = self._library
         if not is_sharded(x):
             x = library.DTensor.from_local(x, self._mesh, self._placements([None] * len(self.axes)))
-        shared = [
-            axis is not None and x.shape[axis] == 1 and self._shape[axis] != 1 for axis in self.axes
-        ]
-        placements = self._placements(
-            [None if s else a for a, s in zip(self.axes, shared, strict=True)]
-        )
-        summed = [library.Partial() if s else p for p, s in zip(placements, shared, strict=True)]
+        placements, summed = self._placements(self.axes), self._placements(self.axes)
+        for dimension, axis in enumerate(self.axes):
+            if axis is not None and x.shape[axis] == 1 and self._shape[axis] != 1:
+                placements[dimension] = library.Replicate()
+                summed[dimension] = library.Partial()
         return x.redistribute(self._mesh, placements).to_local(grad_placements=summed)
 
     def _replicated(self, x: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The textbook's steps, on a matrix of scores that the caller has computed."""
+"""`masked_softmax` and `masked_fill`, on a matrix of scores that the caller has computed."""
 
 import math
 from collections.abc import Collection

@@ -101,16 +101,18 @@ class LeakProbe:
                 self._measure(variant, self._checked)
         return self._has_responded
 
-    def run(self, step: Pass) -> Movement:
-        """Change the keys of `step`, and return how its rows move."""
-        keys = np.broadcast_to(step.keys, self.inputs.shape[:2])
+    def run(self, screening: Pass) -> Movement:
+        """Change the keys of `screening`, and return how its rows move."""
+        keys = np.broadcast_to(screening.keys, self.inputs.shape[:2])
         if self._variants.are_floats:
-            movement = self.compare(self._variants.random_floats(keys), step.rows)
+            movement = self.compare(self._variants.random_floats(keys), screening.rows)
             # Values outside the domain of `fn` make NaN, which a weight of 0 does not stop.
             is_doubtful = movement.overflowed and movement.strengths.any()
             if not (is_doubtful and self._variants.can_swap):
                 return movement
-        movements = [self.compare(variant, step.rows) for variant in self._variants.swapped(keys)]
+        movements = [
+            self.compare(variant, screening.rows) for variant in self._variants.swapped(keys)
+        ]
         strongest = max(movements, key=lambda movement: movement.strengths.max())
         strengths = np.max([movement.strengths for movement in movements], 0)
         return Movement(strengths, strongest.variant)
@@ -242,9 +244,9 @@ def _relative_changes(true: Tensor, out: Tensor) -> Array:
     else:
         true, out = true.cpu().double(), out.cpu().double()
     same = out == true
-    change = _row_max((out - true).abs().masked_fill(same, 0))
+    change = _largest_in_rows((out - true).abs().masked_fill(same, 0))
     # Values that stay, such as a fill of -1e9 among logits, say nothing about rounding.
-    size = _row_max(true.abs().masked_fill(same | ~true.isfinite(), 0))
+    size = _largest_in_rows(true.abs().masked_fill(same | ~true.isfinite(), 0))
     rounding = _ROUNDING * size if rounds else 0
     margin = np.maximum(rounding, _FLOAT64_RESIDUE * min(size.max(), 1))
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -252,7 +254,7 @@ def _relative_changes(true: Tensor, out: Tensor) -> Array:
     return np.where(change <= margin, 0, relative)
 
 
-def _row_max(values: Tensor) -> Array:
+def _largest_in_rows(values: Tensor) -> Array:
     return values.amax(2).numpy(force=True).astype(float)
 
 

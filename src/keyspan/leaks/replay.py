@@ -22,8 +22,8 @@ from keyspan.torch_internals import TorchDispatchMode, tree_map, written_argumen
 _16_BIT = (torch.bfloat16, torch.float16)
 _BELOW_FLOAT64 = (*_16_BIT, torch.float32)
 
-_ATTENTION = "aten::scaled_dot_product_attention"
-_ATTENTION_DROPOUT = 4  # the place of `dropout_p` among its arguments
+_SDPA = "aten::scaled_dot_product_attention"
+_SDPA_DROPOUT = 4  # the place of `dropout_p` among its arguments
 _DROPOUTS = {
     f"aten::{kind}dropout{suffix}"
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
@@ -72,9 +72,9 @@ class Float64Replay(TorchDispatchMode):
             return self._fixed_dropout(*args, in_place=name.endswith("_"))
         if name in _NOISE and len(getattr(args[0], "shape", args[0])) > 1:
             return self._same_noise_in_each_row(func, args, kwargs)
-        if name == _ATTENTION and len(args) > _ATTENTION_DROPOUT:
-            self.saw_other_noise |= args[_ATTENTION_DROPOUT] > 0
-            args = (*args[:_ATTENTION_DROPOUT], 0.0, *args[_ATTENTION_DROPOUT + 1 :])
+        if name == _SDPA and len(args) > _SDPA_DROPOUT:
+            self.saw_other_noise |= args[_SDPA_DROPOUT] > 0
+            args = (*args[:_SDPA_DROPOUT], 0.0, *args[_SDPA_DROPOUT + 1 :])
 
         inputs = tensors_in((args, kwargs))
         self.saw_16_bit |= any(x.dtype in _16_BIT for x in inputs)
@@ -182,7 +182,7 @@ def _can_repeat_in_float64(func: Any, inputs: list[Tensor]) -> bool:
         func.namespace == "aten"
         and "empty" not in func.name()  # what memory held before must not pass for a result
         and torch.Tag.inplace_view not in func.tags
-        and (torch.Tag.nondeterministic_seeded not in func.tags or func.name() == _ATTENTION)
+        and (torch.Tag.nondeterministic_seeded not in func.tags or func.name() == _SDPA)
         and all(map(is_plain, inputs))
         and any(x.dtype in _BELOW_FLOAT64 or x.is_complex() for x in inputs)
     )

@@ -175,7 +175,7 @@ def _row_extents(allowed: Allowed) -> tuple[Array, Array]:
 
 
 def _number_documents(first_key: Array, end_key: Array) -> Array:
-    """Number the stretches of positions that no row looks into or out of."""
+    """Number the ranges of positions that no row looks into or out of."""
     cuts = np.arange(1, first_key.shape[1])
     furthest_ahead = np.maximum.accumulate(end_key, 1)
     furthest_back = np.minimum.accumulate(first_key[:, ::-1], 1)[:, ::-1]

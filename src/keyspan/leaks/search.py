@@ -104,18 +104,20 @@ class Search:
     def _screen_keys(self, within: Sequence[int], sequences: Array) -> None:
         """Look for leaks within the sequences that `(batch, 1)` `sequences` marks."""
         passes = map(self._cover.within, within)
-        narrowed = (Pass(step.keys & sequences, step.rows & sequences) for step in passes)
+        narrowed = (
+            Pass(screening.keys & sequences, screening.rows & sequences) for screening in passes
+        )
         if moved := self._first_movement(narrowed):
             self._trace_keys(sequences)
             if not self.leaks:
                 self._bisect(*moved)
 
     def _first_movement(self, passes: Iterable[Pass]) -> tuple[Pass, Movement] | None:
-        for step in passes:
-            if step.rows.any():
-                movement = self._probe.run(step)
+        for screening in passes:
+            if screening.rows.any():
+                movement = self._probe.run(screening)
                 if movement.strengths.any():
-                    return step, movement
+                    return screening, movement
         return None
 
     def _only(self, sequence: int) -> Array:
@@ -145,20 +147,20 @@ class Search:
             if len(self.leaks) >= MAX_LEAKS:
                 break
 
-    def _bisect(self, step: Pass, movement: Movement) -> None:
+    def _bisect(self, screening: Pass, movement: Movement) -> None:
         """Find a witness where no key alone moves an output, as with a median or a full expert.
 
         If the changed keys go in one by one, a watched row first moves at one of them.
         """
         inputs, strengths = self._probe.inputs, movement.strengths
-        changed = np.argwhere(np.broadcast_to(step.keys, inputs.shape[:2]))
+        changed = np.argwhere(np.broadcast_to(screening.keys, inputs.shape[:2]))
         too_few, enough = 0, len(changed)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
             chosen = tuple(changed[:middle].T.tolist())
             variant = inputs.clone()
             variant[chosen] = movement.variant[chosen]
-            found = self._probe.compare(variant, step.rows).strengths
+            found = self._probe.compare(variant, screening.rows).strengths
             if found.any():
                 enough, strengths = middle, found
             else:

@@ -14,7 +14,7 @@ from keyspan.mask.spans import Array, Shape, Spans
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_CELLS = 2**20  # a predicate's intermediate results take 8 bytes a cell
+_CELLS_AT_ONCE = 2**20  # a predicate's intermediate results take 8 bytes a cell
 
 
 def from_mask_mod(fn: MaskMod, shape: Shape, device: torch.device) -> Spans:
@@ -35,7 +35,7 @@ def from_mask_mod(fn: MaskMod, shape: Shape, device: torch.device) -> Spans:
 
     if not math.prod(shape):
         return spans.from_dense(np.empty(shape, bool))
-    return spans.concatenate(shape, map(evaluate, spans.pieces(shape, _CELLS // shape[3])))
+    return spans.concatenate(shape, map(evaluate, spans.pieces(shape, _CELLS_AT_ONCE // shape[3])))
 
 
 def _check_predicate(result: object) -> Tensor:
@@ -57,9 +57,9 @@ def block_mask(source: Spans, size: int, device: torch.device) -> BlockMask:
     starts, ends = source.starts.astype(np.int64), source.ends.astype(np.int64)
     head, row = np.divmod(source.owners(), q_len)
     tiles = head * grid[2] + row // size
-    touched = _coverage(grid, tiles, starts // size, -(-ends // size)) > 0
+    touched = _count_ranges(grid, tiles, starts // size, -(-ends // size)) > 0
     # A block that passes the mask's edge is never full, as in `create_block_mask`.
-    full = _coverage(grid, tiles, -(-starts // size), ends // size) == size
+    full = _count_ranges(grid, tiles, -(-starts // size), ends // size) == size
     return BlockMask.from_kv_blocks(
         *_block_table(touched & ~full, device),
         *_block_table(full, device),
@@ -69,7 +69,7 @@ def block_mask(source: Spans, size: int, device: torch.device) -> BlockMask:
     )
 
 
-def _coverage(grid: Shape, tiles: Array, starts: Array, ends: Array) -> Array:
+def _count_ranges(grid: Shape, tiles: Array, starts: Array, ends: Array) -> Array:
     """Return how many of each tile's ranges of blocks, `starts:ends`, hold each block."""
     live, width = starts < ends, grid[3] + 1
     origins, size = tiles[live] * width, math.prod(grid[:3]) * width

@@ -40,7 +40,8 @@ def _item_per_axis(key: Any) -> list[Any]:
     items = list(key) if isinstance(key, tuple) else [key]
     for place, item in enumerate(items):
         if isinstance(item, EllipsisType):  # under torch.compile, `is` would fix a slice's bounds
-            items[place : place + 1] = [slice(None)] * (5 - len(items))
+            other_items = len(items) - 1
+            items[place : place + 1] = [slice(None)] * (len(_AXES) - other_items)
             break
     if len(items) > 4 or any(isinstance(item, NoneType | EllipsisType) for item in items):
         raise ValueError(f"A mask stays 4-D, so {key!r} cannot index it. Write mask[b, h, q, k].")
@@ -50,13 +51,13 @@ def _item_per_axis(key: Any) -> list[Any]:
 def _index_vector(name: str, item: Any, size: int | None) -> Tensor:
     """Return `item` as a vector of indices. `size` is `None` for an axis that broadcasts."""
     index = as_tensor(name, item)
-    flags = index.dtype == torch.bool
-    if index.ndim > 1 or (flags and (index.ndim == 0 or size not in (None, index.shape[0]))):
+    is_bool = index.dtype == torch.bool
+    if index.ndim > 1 or (is_bool and (index.ndim == 0 or size not in (None, index.shape[0]))):
         raise ValueError(
             f"{name} has shape {tuple(index.shape)}. "
             "Pass a vector of integers, or one bool for each entry."
         )
-    index = index.nonzero() if flags else index
+    index = index.nonzero() if is_bool else index
     check_shape((index.numel(), 1, 1, 1))
     if size is None:
         return integers(name, index).flatten()

@@ -22,7 +22,7 @@ from keyspan.mask.core import Mask, fits, spans_of
 from keyspan.mask.encoding import encode
 from keyspan.mask.limits import check_shape, check_spans
 from keyspan.mask.spans import Array, Shared, Spans
-from keyspan.mask.spans.line import from_line, merged
+from keyspan.mask.spans.line import concatenated_ranges, from_line, merged
 from keyspan.mask.spans.store import from_rows
 from keyspan.torch_internals import is_compiling, is_under
 
@@ -103,7 +103,7 @@ class Packing:
         sequence of `x` alike, and gives `(batch, tokens, ...)`.
         """
         batch, length = self.slot_tokens.shape
-        _check_layout("x", x, batch, length, "(batch, length, ...)")
+        _check_leading_axes("x", x, batch, length, "(batch, length, ...)")
         index = self.token_slots.to(x.device, non_blocking=True)
         if batch == 1:
             return x.index_select(1, index)
@@ -113,7 +113,7 @@ class Packing:
         """From `(1, tokens, ...)` back to `(batch, length, ...)`, with zeros at padding."""
         batch, length = self.slot_tokens.shape
         rows = 1 if batch == 1 else None
-        _check_layout("y", y, rows, self.token_slots.shape[0], "(1, tokens, ...)")
+        _check_leading_axes("y", y, rows, self.token_slots.shape[0], "(1, tokens, ...)")
         if self._sharing is not None:
             return spread(y, self.slot_tokens)
         index = self.token_slots.to(y.device, non_blocking=True)
@@ -182,7 +182,7 @@ def _read_ids(ids: Ints, mask: Mask) -> Array:
     return integer_array("ids", table)
 
 
-def _check_layout(name: str, x: Tensor, batch: int | None, length: int, layout: str) -> None:
+def _check_leading_axes(name: str, x: Tensor, batch: int | None, length: int, layout: str) -> None:
     """Check the first two axes of `x`. One row always fits, and any number fit a `batch` of 1."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor, as {layout}.")
@@ -278,7 +278,7 @@ def _renumber_keys(
 # Sharing prefixes. From here on, slots are the real ones, numbered end to end.
 
 
-class _Sharing(NamedTuple):
+class _PrefixSharing(NamedTuple):
     tokens: Array  # for each slot, its token
     sources: Array  # for each token, one of its slots
 
@@ -292,7 +292,7 @@ def hides_future(rows: Spans) -> bool:
     return bool((last_ends.reshape(rows.shape[:3]) <= np.arange(1, rows.shape[2] + 1)).all())
 
 
-def _share_prefixes(ids: Array, masks: Sequence[Spans], lengths: Array) -> _Sharing | None:
+def _share_prefixes(ids: Array, masks: Sequence[Spans], lengths: Array) -> _PrefixSharing | None:
     """Give one token to the slots at which sequences have agreed so far. `None` if none do."""
     if len(ids) == 0:
         return None
@@ -314,7 +314,7 @@ def _share_prefixes(ids: Array, masks: Sequence[Spans], lengths: Array) -> _Shar
     return _prefix_tree(heavy_first[:, None], lengths)
 
 
-def _prefix_tree(signatures: Array, lengths: Array) -> _Sharing:
+def _prefix_tree(signatures: Array, lengths: Array) -> _PrefixSharing:
     """Number the nodes of the prefix tree of `(slots, n)` signatures, depth first.
 
     Sorted, each sequence shares the most with the one before it, and the rest of it is new.
@@ -340,7 +340,7 @@ def _prefix_tree(signatures: Array, lengths: Array) -> _Sharing:
     tokens = np.empty_like(numbers)
     tokens[order] = np.maximum.accumulate(numbers, axis=0)
     first_slots = lengths.cumsum() - lengths
-    return _Sharing(tokens[filled], (first_slots[order, None] + depths)[new])
+    return _PrefixSharing(tokens[filled], (first_slots[order, None] + depths)[new])
 
 
 def _row_labels(rows: Spans, lengths: Array) -> Array:
@@ -369,8 +369,8 @@ def _list_labels(codes: Array, first: Array) -> Array:
         proposed = pending[leaders][groups]
         labels[pending] = proposed
         compared = np.minimum(sizes[pending], sizes[proposed])
-        own = codes[_ranges(first[pending], compared)]
-        theirs = codes[_ranges(first[proposed], compared)]
+        own = codes[concatenated_ranges(first[pending], compared)]
+        theirs = codes[concatenated_ranges(first[proposed], compared)]
         differs = np.logical_or.reduceat(own != theirs, compared.cumsum() - compared)
         pending = pending[differs | (sizes[pending] != sizes[proposed])]
     return labels
@@ -385,12 +385,6 @@ def _hash(codes: Array) -> Array:
     return scrambled ^ (scrambled >> np.uint64(32))
 
 
-def _ranges(starts: Array, sizes: Array) -> Array:
-    """`range(starts[n], starts[n] + sizes[n])` for every `n`, joined."""
-    numbers = (starts - (sizes.cumsum() - sizes)).repeat(sizes)
-    return numbers + np.arange(len(numbers))
-
-
 def _run_starts(tokens: Array) -> Array:
     """Flags on the slots whose token does not follow that of the slot before."""
     flags = np.ones(len(tokens), bool)
@@ -398,13 +392,13 @@ def _run_starts(tokens: Array) -> Array:
     return flags
 
 
-def _agrees(rows: Spans, sharing: _Sharing, lengths: Array) -> bool:
+def _agrees(rows: Spans, sharing: _PrefixSharing, lengths: Array) -> bool:
     """Whether slots that share a token would also share it under the mask `rows`."""
     labels = _row_labels(rows, lengths)
     return hides_future(rows) and np.array_equal(labels, labels[sharing.sources[sharing.tokens]])
 
 
-def _merge_rows(rows: Spans, sharing: _Sharing) -> Spans:
+def _merge_rows(rows: Spans, sharing: _PrefixSharing) -> Spans:
     """Keep one row for each token, and cut its spans into runs of consecutive tokens."""
     rows = spans.listed(spans.take(rows, 2, sharing.sources))
     shape = (*rows.shape[:3], len(sharing.sources))
@@ -417,7 +411,7 @@ def _merge_rows(rows: Spans, sharing: _Sharing) -> Spans:
     run_shifts = sharing.tokens[opens] - run_bounds[:-1]  # from a run's slots to its tokens
     counts = slot_runs[ends - 1] - slot_runs[starts] + 1
     check_spans(int(counts.sum()))
-    runs = _ranges(slot_runs[starts], counts)
+    runs = concatenated_ranges(slot_runs[starts], counts)
 
     # A sequence's tokens rise, so the pieces of a row come out sorted, and never touch.
     shifts = (owners * (shape[3] + 1)).repeat(counts) + run_shifts[runs]

@@ -172,7 +172,7 @@ class MultiheadAttention(nn.Module):
         return qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 2)
 
     def _project_cross(self, x: Tensor, memory: Tensor | None, cached: bool) -> Sequence[Any]:
-        """The same, with `k` and `v` from `memory`. With no memory to project they are `None`."""
+        """Return `q` from `x`, and `k` and `v` from `memory`, or `None` for both without one."""
         joint, bias = self.in_proj_weight, self.in_proj_bias
         weights: Any
         if joint is None:

@@ -2,7 +2,7 @@
 
 A step is one call of a stack, or one call of each module that the user stacks by hand. The cache
 keeps an `Entry` for each of those calls, and an entry has a `Buffer` for each attention inside it.
-A call works through a `Step`, which changes the cache only once the call has succeeded.
+A `CachedCall` collects what one call adds, and changes the cache only once the call has succeeded.
 """
 
 import copy
@@ -20,7 +20,7 @@ from keyspan.mask.core import Mask
 from keyspan.nn.route import Route, Tokens
 
 _LEAST_SPARE = 16  # slots
-_NUMBERS = itertools.count()  # a cache knows each module by one of these
+_MODULE_NUMBERS = itertools.count()  # a cache knows each module by one of these
 
 _OTHER_MEMORY = (
     "memory is not the one that filled the cache. Pass the same memory on every call, or start a "
@@ -48,7 +48,7 @@ class Buffer(NamedTuple):
 Buffers: TypeAlias = dict[tuple[int, int], Buffer]
 
 
-class Memory(NamedTuple):
+class CachedMemory(NamedTuple):
     """What an entry keeps for cross-attention."""
 
     contents: Tensor  # a copy, with which later calls' memory is compared
@@ -56,9 +56,9 @@ class Memory(NamedTuple):
     missing: Tensor | None  # flags on the slots that no query has seen, and so no buffer holds
     buffers: Buffers
 
-    def select(self, sequences: Tensor) -> "Memory":
+    def select(self, sequences: Tensor) -> "CachedMemory":
         contents, missing = _select(self.contents, sequences), _select(self.missing, sequences)
-        return Memory(contents, None, missing, _select_all(self.buffers, sequences))
+        return CachedMemory(contents, None, missing, _select_all(self.buffers, sequences))
 
 
 class Entry(NamedTuple):
@@ -68,7 +68,7 @@ class Entry(NamedTuple):
     length: int | None  # `None` for a module that only attends to a memory
     buffers: Buffers
     skipped: Tensor | None  # flags on the first slots: padding, which no buffer holds
-    memory: Memory | None
+    memory: CachedMemory | None
 
     def select(self, sequences: Tensor) -> "Entry":
         return self._replace(
@@ -171,11 +171,11 @@ class KVCache:
         tag = vars(module).setdefault("_cache_tag", set())
         known = self._numbers.get(id(tag))
         if known is None or known[0]() is not tag:
-            known = self._numbers[id(tag)] = weakref.ref(tag), next(_NUMBERS)
+            known = self._numbers[id(tag)] = weakref.ref(tag), next(_MODULE_NUMBERS)
         return known[1]
 
 
-class Step:
+class CachedCall:
     """One outermost call with a cache. It checks the call, and `commit` adds it to the cache.
 
     Attributes:
@@ -213,7 +213,7 @@ class Step:
         if attends_to_self:
             self._check_turn(x)
         self.writer = Writer(cache, self._entry.buffers, self.start, self.start + new, grows=True)
-        self._memory: Memory | None = None
+        self._memory: CachedMemory | None = None
 
     def _check_turn(self, x: Tensor) -> None:
         """Refuse a call that is not the next one of a step."""
@@ -276,7 +276,7 @@ class Step:
         if self._is_first:
             new = Tokens(memory, seen)
             missing = None if new.flags is None else ~new.flags
-            held = Memory(memory.detach().clone(), None, missing, {})
+            held = CachedMemory(memory.detach().clone(), None, missing, {})
         elif held is None or not _is_same(held, memory, version):
             raise ValueError(_OTHER_MEMORY)
         elif held.missing is not None:
@@ -284,7 +284,7 @@ class Step:
             if due.any():
                 new = Tokens(memory, due)
                 held = held._replace(missing=held.missing & ~due)
-        self._memory = Memory(held.contents, source, held.missing, held.buffers)
+        self._memory = CachedMemory(held.contents, source, held.missing, held.buffers)
         self._memory_writer = Writer(self._cache, held.buffers, 0, memory.shape[1], grows=False)
         return new, self._memory_writer
 
@@ -308,20 +308,22 @@ class Step:
         cache._entries = {**cache._entries, self._number: entry}
 
 
-def _is_same(held: Memory, memory: Tensor, version: int | None) -> bool:
+def _is_same(held: CachedMemory, memory: Tensor, version: int | None) -> bool:
     """Return whether `memory` holds what the cache was filled with. NaN equals NaN."""
     if held.source is not None and held.source[0]() is memory and held.source[1] == version:
         return True
     if held.contents.shape != memory.shape:
         return False
     contents = held.contents.to(memory)
-    if memory.is_meta or (memory.is_cpu and np.array_equal(_bits(contents), _bits(memory))):
+    if memory.is_meta or (
+        memory.is_cpu and np.array_equal(_as_integers(contents), _as_integers(memory))
+    ):
         return True
     return torch.allclose(contents, memory, rtol=0, atol=0, equal_nan=True)
 
 
-def _bits(x: Tensor) -> np.ndarray:
-    """NumPy compares integers several times as fast as PyTorch compares anything."""
+def _as_integers(x: Tensor) -> np.ndarray:
+    """Return the bits of `x`, which NumPy compares several times as fast as PyTorch would."""
     return x.detach().view(getattr(torch, f"int{8 * x.itemsize}")).numpy()
 
 
@@ -351,7 +353,8 @@ class Writer:
 
         # A new buffer is written even with no keys, which gives their weights a zero gradient.
         writes = old is None or (k is not None and k.numel() > 0)
-        if old and self._fits(old.keys, q) and not (writes and (in_graph or old.in_graph)):
+        would_spoil_graph = writes and (in_graph or (old is not None and old.in_graph))
+        if old and self._fits(old.keys, q) and not would_spoil_graph:
             keys, values, _ = old
             in_graph = in_graph or old.in_graph
         else:
@@ -379,7 +382,7 @@ class Writer:
         return dict(self._new)
 
     def _check_recomputation(self, lost_gradient: bool) -> None:
-        """Only a checkpoint may run an attention call a second time."""
+        """Refuse an attention call that runs a second time, unless a checkpoint repeats it."""
         if not torch_internals.is_in_backward():
             raise ValueError(
                 "An attention module is called twice at one depth of the stack, and the cache has "

@@ -59,11 +59,11 @@ def _is_blocks(square: Spans) -> bool:
         return False
     length = square.shape[3]
     codes = square.starts.astype(np.int64) * (length + 1) + square.ends
-    stretches = np.concatenate([[0], (codes[1:] != codes[:-1]).cumsum()])
+    run_numbers = np.concatenate([[0], (codes[1:] != codes[:-1]).cumsum()])
     (rows,) = square.ends.nonzero()
     origins = rows - rows % length
     first, last = origins + square.starts[rows], origins + square.ends[rows] - 1
-    return bool(((codes[first] == codes[rows]) & (stretches[first] == stretches[last])).all())
+    return bool(((codes[first] == codes[rows]) & (run_numbers[first] == run_numbers[last])).all())
 
 
 def _is_symmetric(square: Spans) -> bool:

@@ -1,4 +1,4 @@
-"""The outermost module's share of a call: check it, gather the real tokens, run, and scatter.
+"""What the outermost module does in a call: check it, gather the real tokens, run, and scatter.
 
 The modules inside get the gathered tokens, and a `Route` as their mask.
 """
@@ -17,7 +17,7 @@ from keyspan.mask.arguments import Ints, by_sequence, integers
 from keyspan.mask.core import Mask, operand_of
 from keyspan.mask.packing import real_slots
 from keyspan.mask.spans import Shape
-from keyspan.nn.cache import KVCache, Step
+from keyspan.nn.cache import CachedCall, KVCache
 from keyspan.nn.causal import add_causal
 from keyspan.nn.route import Route, Tokens
 from keyspan.score.tracing import ScoreFunction
@@ -76,24 +76,26 @@ def drive(
         raise ValueError(LOST_ROUTE)
     _check_tokens("x", x, traits.dim)
     batch, length, _ = x.shape
-    step = None if cache is None else Step(cache, module, x, traits.is_stack, attends_to_self=True)
-    start = 0 if step is None else step.start
+    call = None
+    if cache is not None:
+        call = CachedCall(cache, module, x, traits.is_stack, attends_to_self=True)
+    start = 0 if call is None else call.start
 
     shape = batch, traits.heads, length, start + length
-    given = _read_mask("mask", mask, shape)
+    given = _read_host_mask("mask", mask, shape)
     mask = add_causal(given, shape) if traits.causal and length > 1 else given
     tokens = Tokens(x, None if given is None else real_slots(mask))
-    if step is not None:
-        step.check_skipped(mask)
+    if call is not None:
+        call.check_skipped(mask)
     numbers = _read_positions(positions, x, start, traits.rotary)
     numbers = None if numbers is None else tokens.gather(numbers)
-    store = None if step is None else step.writer
+    store = None if call is None else call.writer
     route = Route(mask, tokens, tokens, shape[3], store, numbers, score_mod)
 
     memory_route = None
     if memory is not None:
         memory_mask = _read_memory_mask("memory_mask", memory_mask, traits, x, memory)
-        memory, memory_route = _route_to_memory(memory_mask, tokens, memory, step)
+        memory, memory_route = _route_to_memory(memory_mask, tokens, memory, call)
     elif memory_mask is not None:
         raise ValueError("memory_mask is given but memory is None. Pass both, or neither.")
 
@@ -105,8 +107,8 @@ def drive(
         out = tokens.scatter(body(tokens.gather(x), memory, route, memory_route))
     finally:
         _routing.reset(reset)
-    if step is not None:
-        step.commit(tokens, out)
+    if call is not None:
+        call.commit(tokens, out)
     return out
 
 
@@ -123,22 +125,24 @@ def drive_cross(
 ) -> Tensor:
     """Run a `body` that has cross-attention only, where no query is known to be padding."""
     _check_tokens("x", x, traits.dim)
-    step = None if cache is None else Step(cache, module, x, False, attends_to_self=False)
+    call = None
+    if cache is not None:
+        call = CachedCall(cache, module, x, is_stack=False, attends_to_self=False)
     mask = _read_memory_mask("mask", mask, traits, x, memory)
     if mask is not None:
         # A query that sees nothing has no effect, but its NaN would reach the weights' gradient.
         seeing = Tokens(x, mask.row_counts().any(1))
         x = seeing.scatter(seeing.gather(x))
     queries = Tokens(x)
-    memory, route = _route_to_memory(mask, queries, memory, step)
+    memory, route = _route_to_memory(mask, queries, memory, call)
     out = body(x, memory, route.scored_by(score_mod))
-    if step is not None:
-        step.commit(queries, out)
+    if call is not None:
+        call.commit(queries, out)
     return out
 
 
 def _route_to_memory(
-    mask: Mask | None, queries: Tokens, memory: Tensor, step: Step | None
+    mask: Mask | None, queries: Tokens, memory: Tensor, call: CachedCall | None
 ) -> tuple[Tensor, Route]:
     """Gather the memory that a real token sees and no cache holds, and return it with its route."""
     kv_len = memory.shape[1]
@@ -147,7 +151,7 @@ def _route_to_memory(
         real_rows = builders.valid_lengths(lengths, queries.length, kv_len)
         mask = real_rows if mask is None else mask & real_rows
     seen = None if mask is None else mask.key_counts().any(1)
-    keys, store = (Tokens(memory, seen), None) if step is None else step.open_memory(memory, seen)
+    keys, store = (Tokens(memory, seen), None) if call is None else call.open_memory(memory, seen)
     gathered = memory[:, :0] if keys is None else keys.gather(memory)
     return gathered, Route(mask, queries, keys, kv_len, store)
 
@@ -168,7 +172,7 @@ def _check_tokens(name: str, x: object, dim: int) -> None:
         )
 
 
-def _read_mask(name: str, mask: Any, shape: Shape) -> Mask | None:
+def _read_host_mask(name: str, mask: Any, shape: Shape) -> Mask | None:
     """Return `mask` as a `Mask` on the host that fits `(batch, heads, q_len, kv_len)`."""
     if mask is None:
         return None
@@ -195,7 +199,7 @@ def _read_memory_mask(
             f"memory has {memory.shape[0]} sequences but x has {batch}. "
             "Pass both batch first. After cache.reorder(indices), pass memory[indices]."
         )
-    return _read_mask(name, mask, (batch, traits.heads, length, memory.shape[1]))
+    return _read_host_mask(name, mask, (batch, traits.heads, length, memory.shape[1]))
 
 
 def _read_positions(positions: Ints | None, x: Tensor, start: int, rotary: bool) -> Tensor | None:

@@ -18,7 +18,9 @@ class Dropout(nn.Dropout):
             return x
         if not x.is_cpu or self.p == 1 or is_compiling():
             return nn.functional.dropout(x, self.p)
-        pairs = x.new_empty((x.numel() + 1) // 2, dtype=torch.int64).random_(-(2**63), None)
+        pairs = x.new_empty((x.numel() + 1) // 2, dtype=torch.int64)
+        pairs.random_(torch.iinfo(torch.int64).min, None)  # all 64 bits, for two elements each
         draws = pairs.view(torch.int32)[: x.numel()].view(x.shape)
-        kept = draws >= int(self.p * 2**32) - 2**31
+        threshold = torch.iinfo(torch.int32).min + int(self.p * 2**32)
+        kept = draws >= threshold
         return (x * kept).mul_(1 / (1 - self.p))

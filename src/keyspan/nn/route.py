@@ -60,7 +60,7 @@ class Tokens:
 
 @untraced(lambda flags: flags.new_empty(torch_internals.dynamic_size(0), dtype=torch.int64))
 def _flagged_slots(flags: Tensor) -> Tensor:
-    """This is an operator because `nonzero` would break a compiled graph."""
+    """Return the flagged slots. It is an operator, since `nonzero` would break a graph."""
     return flags.flatten().nonzero().flatten()
 
 

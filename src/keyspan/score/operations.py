@@ -6,15 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.score.values import Part, Trace, Value, common_type, kind_of, refuse
+from keyspan.score.values import (
+    INTEGER,
+    IndexedTensor,
+    StandIn,
+    Trace,
+    common_type,
+    kind_of,
+    refuse,
+)
 
 _LONGEST_DOT = 256  # each term becomes steps of its own
 
 
-def _index(trace: Trace, source: Any, key: Any) -> Value:
+def _index(trace: Trace, source: Any, key: Any) -> StandIn:
     if isinstance(source, Tensor):
-        source = Part(trace, source, [None] * source.ndim)
-    if not isinstance(source, Part):
+        source = IndexedTensor(trace, source, [None] * source.ndim)
+    if not isinstance(source, IndexedTensor):
         refuse("an index into a single value", "Index only the tensors that it reads.")
     tensor, indices = source.tensor, list(source.indices)
     axes = [axis for axis, line in enumerate(indices) if line is None]
@@ -33,19 +41,20 @@ def _index(trace: Trace, source: Any, key: Any) -> Value:
                 tensor = tensor[(slice(None),) * axis + (entry,)]
         elif entry is None or isinstance(entry, list):
             refuse(f"{entry} as an index", "Index with integers and slices.")
-        elif kind_of(dtype := common_type(entry)) != 1 or dtype == torch.uint8:
+        elif kind_of(dtype := common_type(entry)) != INTEGER or dtype == torch.uint8:
             raise TypeError(f"score_mod indexes with {dtype}. Cast the index with .long().")
         else:
             indices[axis] = trace.line(entry, torch.int64)
-    part = Part(trace, tensor, indices)
+    part = IndexedTensor(trace, tensor, indices)
     return part if part.shape else trace.scalar(part)
 
 
-def _dot(trace: Trace, input: Any, tensor: Any) -> Value:
+def _dot(trace: Trace, input: Any, tensor: Any) -> StandIn:
     parts = [
-        Part(trace, x, [None] * x.ndim) if isinstance(x, Tensor) else x for x in (input, tensor)
+        IndexedTensor(trace, x, [None] * x.ndim) if isinstance(x, Tensor) else x
+        for x in (input, tensor)
     ]
-    shapes = [tuple(x.shape) if isinstance(x, Value) else () for x in parts]
+    shapes = [tuple(x.shape) if isinstance(x, StandIn) else () for x in parts]
     if len(shapes[0]) != 1 or shapes[0] != shapes[1] or not 0 < shapes[0][0] <= _LONGEST_DOT:
         refuse(
             f"dot on shapes {shapes[0]} and {shapes[1]}",
@@ -61,7 +70,7 @@ def _dot(trace: Trace, input: Any, tensor: Any) -> Value:
     return trace.record("dot", input.dtype, lines[0].line, lines[1].line, int(shapes[0][0]))
 
 
-def _where(trace: Trace, condition: Any, input: Any, other: Any) -> Value:
+def _where(trace: Trace, condition: Any, input: Any, other: Any) -> StandIn:
     if (given := common_type(condition)) != torch.bool:
         raise TypeError(f"score_mod gives where a condition of {given}. Pass a comparison.")
     dtype = common_type(input, other)
@@ -69,7 +78,7 @@ def _where(trace: Trace, condition: Any, input: Any, other: Any) -> Value:
     return trace.record("where", dtype, *lines)
 
 
-def _clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Value:
+def _clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> StandIn:
     if min is None and max is None:
         raise ValueError("score_mod calls clamp with no bound. Pass min or max.")
     if min is not None:
@@ -77,21 +86,21 @@ def _clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Value:
     return input if max is None else trace.apply("clamp_max", input, max)
 
 
-def _divide(trace: Trace, input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+def _divide(trace: Trace, input: Any, other: Any, *, rounding_mode: str | None = None) -> StandIn:
     if rounding_mode not in (None, "floor", "trunc"):
         refuse(f"rounding_mode={rounding_mode!r}", "Pass None, 'floor' or 'trunc'.")
     return trace.apply("div" if rounding_mode is None else f"{rounding_mode}_divide", input, other)
 
 
-def _power(trace: Trace, input: Any, exponent: Any) -> Value:
+def _power(trace: Trace, input: Any, exponent: Any) -> StandIn:
     if isinstance(exponent, int) and exponent < 0 and not common_type(input).is_floating_point:
         raise ValueError("score_mod raises an integer to a negative power. Cast it to a float.")
     return trace.apply("pow", input, exponent)
 
 
-def _cast(trace: Trace, input: Any, dtype: torch.dtype) -> Value:
-    if isinstance(input, Part):
-        return Part(trace, input.tensor.to(dtype), input.indices)
+def _cast(trace: Trace, input: Any, dtype: torch.dtype) -> StandIn:
+    if isinstance(input, IndexedTensor):
+        return IndexedTensor(trace, input.tensor.to(dtype), input.indices)
     if isinstance(input, Tensor):
         input = trace.scalar(input)
     return input if input.dtype == dtype else trace.record("cast", dtype, trace.scalar(input).line)
@@ -100,7 +109,7 @@ def _cast(trace: Trace, input: Any, dtype: torch.dtype) -> Value:
 def _to(trace: Trace, input: Any, *targets: Any, dtype: Any = None, device: Any = None) -> Any:
     """`Tensor.to`. All of a function runs on one device."""
     for target in targets:
-        if isinstance(target, Value | Tensor | torch.dtype):
+        if isinstance(target, StandIn | Tensor | torch.dtype):
             dtype = target if isinstance(target, torch.dtype) else target.dtype
     if isinstance(input, Tensor):
         return input.to(trace.device, dtype)
@@ -109,48 +118,48 @@ def _to(trace: Trace, input: Any, *targets: Any, dtype: Any = None, device: Any 
 
 def _full_like(
     trace: Trace, input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None
-) -> Value:
+) -> StandIn:
     dtype = dtype or input.dtype
     return trace.record("cast", dtype, trace.line(fill_value, dtype))
 
 
-def _logical(op: str) -> Callable[..., Value]:
+def _logical(op: str) -> Callable[..., StandIn]:
     return lambda trace, *operands: trace.apply(
         op, *[_cast(trace, x, torch.bool) for x in operands]
     )
 
 
-def _unary(op: str) -> Callable[..., Value]:
+def _unary(op: str) -> Callable[..., StandIn]:
     return lambda trace, input: trace.apply(op, input)
 
 
-def _binary(op: str) -> Callable[..., Value]:
+def _binary(op: str) -> Callable[..., StandIn]:
     return lambda trace, input, other: trace.apply(op, input, other)
 
 
-def _scaled(op: str) -> Callable[..., Value]:
-    def operation(trace: Trace, input: Any, other: Any, *, alpha: Any = None) -> Value:
+def _scaled(op: str) -> Callable[..., StandIn]:
+    def operation(trace: Trace, input: Any, other: Any, *, alpha: Any = None) -> StandIn:
         return trace.apply(op, input, other if alpha is None else other * alpha)
 
     return operation
 
 
-def _extreme(op: str) -> Callable[..., Value]:
-    def operation(trace: Trace, input: Any, other: Any) -> Value:
-        if not isinstance(other, Value | Tensor):  # to `min` and `max`, a number is an axis
+def _extreme(op: str) -> Callable[..., StandIn]:
+    def operation(trace: Trace, input: Any, other: Any) -> StandIn:
+        if not isinstance(other, StandIn | Tensor):  # to `min` and `max`, a number is an axis
             refuse(f"{op} with a number", "Use clamp.")
         return trace.apply(op, input, other)
 
     return operation
 
 
-def _swapped(operation: Callable[..., Value]) -> Callable[..., Value]:
+def _swapped(operation: Callable[..., StandIn]) -> Callable[..., StandIn]:
     return lambda trace, input, other: operation(trace, other, input)
 
 
-def _in_place(operation: Callable[..., Value]) -> Callable[..., Value]:
-    def changed(trace: Trace, input: Any, other: Any) -> Value:
-        if isinstance(input, Tensor | Part):
+def _in_place(operation: Callable[..., StandIn]) -> Callable[..., StandIn]:
+    def changed(trace: Trace, input: Any, other: Any) -> StandIn:
+        if isinstance(input, Tensor | IndexedTensor):
             refuse("an in-place change of a tensor", "Write x = x + y.")
         result = operation(trace, input, other)
         if kind_of(result.dtype) > kind_of(input.dtype):
@@ -161,12 +170,12 @@ def _in_place(operation: Callable[..., Value]) -> Callable[..., Value]:
     return changed
 
 
-def _cast_to(dtype: torch.dtype) -> Callable[..., Value]:
+def _cast_to(dtype: torch.dtype) -> Callable[..., StandIn]:
     return lambda trace, input: _cast(trace, input, dtype)
 
 
 # Each operation, under the names that it has as a function of `torch` or a method of a tensor.
-_NAMED: dict[str, Callable[..., Value]] = {
+_NAMED: dict[str, Callable[..., StandIn]] = {
     "add __add__": _scaled("add"),
     "sub subtract __sub__": _scaled("sub"),
     "mul multiply __mul__": _binary("mul"),

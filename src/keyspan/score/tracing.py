@@ -15,24 +15,24 @@ from torch.overrides import TorchFunctionMode
 from keyspan.score.form import ScoreMod
 from keyspan.score.operations import OPERATIONS
 from keyspan.score.steps import POSITIONS
-from keyspan.score.values import Trace, Value, common_type, find_trace
+from keyspan.score.values import StandIn, Trace, common_type, find_trace
 
 ScoreFunction: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class _Tokens(TorchFunctionMode):
-    """Lets an empty tensor stand for each `Value`, while `torch.compile` follows a function.
+class _Placeholders(TorchFunctionMode):
+    """Lets an empty tensor stand for each `StandIn`, while `torch.compile` follows a function.
 
     The compiler cannot follow `table[value, value]` or `~value`, but hands both to a mode.
     """
 
     def __init__(self) -> None:
-        self.values: dict[Tensor, Value] = {}
+        self.values: dict[Tensor, StandIn] = {}
 
-    def token(self, value: Value) -> Tensor:
-        token = torch.empty(value.shape, dtype=value.dtype, device=value.device)
-        self.values[token] = value
-        return token
+    def placeholder(self, value: StandIn) -> Tensor:
+        placeholder = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+        self.values[placeholder] = value
+        return placeholder
 
     def value(self, x: Any) -> Any:
         if isinstance(x, tuple):
@@ -48,15 +48,15 @@ class _Tokens(TorchFunctionMode):
         operands, options = self.value(args), {name: self.value(x) for name, x in kwargs.items()}
         if function.__name__ == "__get__" or find_trace([operands, *options.values()]) is None:
             return function(*args, **kwargs)
-        result = Value.__torch_function__(function, types, operands, options)
-        return self.token(result) if isinstance(result, Value) else result
+        result = StandIn.__torch_function__(function, types, operands, options)
+        return self.placeholder(result) if isinstance(result, StandIn) else result
 
 
-def _call_on_tokens(function: ScoreFunction, inputs: list[Value]) -> Any:
-    mode = _Tokens()
-    tokens = [mode.token(value) for value in inputs]
+def _call_on_placeholders(function: ScoreFunction, inputs: list[StandIn]) -> Any:
+    mode = _Placeholders()
+    placeholders = [mode.placeholder(value) for value in inputs]
     with mode:
-        result = function(*tokens)
+        result = function(*placeholders)
     return mode.value(result)
 
 
@@ -73,8 +73,8 @@ def trace(function: ScoreFunction, dtype: torch.dtype, device: torch.device) -> 
     inputs: list[Any] = [recorder.record("score", dtype)]
     inputs += [recorder.record(name, torch.int64) for name in POSITIONS]
     is_followed = torch.compiler.is_dynamo_compiling()
-    result = _call_on_tokens(function, inputs) if is_followed else function(*inputs)
-    if not isinstance(result, Value | Tensor | int | float):
+    result = _call_on_placeholders(function, inputs) if is_followed else function(*inputs)
+    if not isinstance(result, StandIn | Tensor | int | float):
         raise TypeError(f"score_mod returned a {type(result).__name__}. Return the new score.")
     if common_type(result) == torch.bool:
         raise TypeError(

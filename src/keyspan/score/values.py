@@ -40,7 +40,7 @@ def refuse(what: str, advice: str = "") -> NoReturn:
     raise ValueError(f"score_mod uses {what}, which keyspan cannot fuse. {advice}")
 
 
-class Value:
+class StandIn:
     """Stands for a tensor without axes that has a value in each cell."""
 
     __array_ufunc__ = None  # NumPy's numbers then leave their operators to this class
@@ -55,7 +55,7 @@ class Value:
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> "Value":
+    ) -> "StandIn":
         kwargs = kwargs or {}
         # Another library's operator may have the name of one of PyTorch's, and another meaning.
         is_foreign = getattr(function, "__module__", None) not in _TORCH_MODULES
@@ -63,7 +63,7 @@ class Value:
         trace = find_trace([*args, *kwargs.values()])
         return trace.call("torch.where" if function is torch.where else name, args, kwargs)
 
-    def __getattr__(self, name: str) -> Callable[..., "Value"]:
+    def __getattr__(self, name: str) -> Callable[..., "StandIn"]:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in self.trace.operations:
@@ -87,7 +87,7 @@ class Value:
 
 
 def _define_operator(name: str) -> None:
-    setattr(Value, name, lambda *operands: operands[0].trace.call(name, operands, {}))
+    setattr(StandIn, name, lambda *operands: operands[0].trace.call(name, operands, {}))
 
 
 for _name in _BINARY_OPERATORS.split():
@@ -97,7 +97,7 @@ for _name in _OTHER_OPERATORS.split():
     _define_operator(f"__{_name}__")
 
 
-class Part(Value):
+class IndexedTensor(StandIn):
     """Stands for a tensor that is indexed along some of its axes, as in `table[head]`."""
 
     def __init__(self, trace: "Trace", tensor: Tensor, indices: list[int | None]) -> None:
@@ -109,7 +109,7 @@ class Part(Value):
 
 def find_trace(arguments: Any) -> Any:
     for x in arguments:
-        if isinstance(x, Value):
+        if isinstance(x, StandIn):
             return x.trace
         if isinstance(x, tuple | list) and (trace := find_trace(x)) is not None:
             return trace
@@ -127,15 +127,20 @@ def _number_type(x: Any) -> torch.dtype:
     raise TypeError(f"score_mod computes with a {type(x).__name__}. Use tensors and real numbers.")
 
 
+BOOLEAN, INTEGER, FLOATING = range(3)  # the kinds of types, in the order of promotion
+
+
 def kind_of(dtype: torch.dtype) -> int:
-    return 2 if dtype.is_floating_point else 0 if dtype == torch.bool else 1
+    if dtype.is_floating_point:
+        return FLOATING
+    return BOOLEAN if dtype == torch.bool else INTEGER
 
 
 def common_type(*operands: Any) -> torch.dtype:
     """The operands' promoted type. A number counts only if it is of a higher kind."""
     tensors = numbers = torch.bool
     for x in operands:
-        if isinstance(x, Value | Tensor):
+        if isinstance(x, StandIn | Tensor):
             tensors = torch.promote_types(tensors, x.dtype)
         else:
             numbers = torch.promote_types(numbers, _number_type(x))
@@ -146,7 +151,7 @@ class Trace:
     """The record of one call so far, and the values that it refers to."""
 
     def __init__(
-        self, device: torch.device, operations: Mapping[str, Callable[..., Value]]
+        self, device: torch.device, operations: Mapping[str, Callable[..., StandIn]]
     ) -> None:
         self.operations = operations
         self.device = device
@@ -157,7 +162,7 @@ class Trace:
         self.ints: list[int] = []
         self._places: list[tuple[Tensor, int, int]] = []
 
-    def call(self, name: str, args: Any, kwargs: Any) -> Value:
+    def call(self, name: str, args: Any, kwargs: Any) -> StandIn:
         """Record the operation that PyTorch calls `name`, or refuse it."""
         if name not in self.operations:
             refuse(name)
@@ -169,28 +174,27 @@ class Trace:
         try:
             return self.operations[name](self, *args, **kwargs)
         except TypeError as error:
-            if (
-                error.__traceback__ and error.__traceback__.tb_next
-            ):  # not from binding the arguments
+            # An error from inside the operation is its own. Any other came from its arguments.
+            if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             refuse(f"{name} with {len(args)} operands and the options {sorted(kwargs)}")
 
-    def record(self, op: str, dtype: torch.dtype, *numbers: int) -> Value:
+    def record(self, op: str, dtype: torch.dtype, *numbers: int) -> StandIn:
         if dtype not in _TYPES:
             raise TypeError(f"score_mod computes in {dtype}. Cast that tensor to a common type.")
         self.lines.append(f"{op} {_TYPES[dtype]} {' '.join([str(x) for x in numbers])}")
-        return Value(self, len(self.lines) - 1, dtype)
+        return StandIn(self, len(self.lines) - 1, dtype)
 
     def line(self, x: Any, dtype: torch.dtype) -> int:
         """The line that holds any operand in `dtype`."""
-        if not isinstance(x, Value | Tensor):
+        if not isinstance(x, StandIn | Tensor):
             return self._number(x, dtype).line
         value = self.scalar(x)
         if value.dtype != dtype:
             value = self.record("promote", dtype, value.line)
         return value.line
 
-    def _number(self, x: Any, dtype: torch.dtype) -> Value:
+    def _number(self, x: Any, dtype: torch.dtype) -> StandIn:
         if _number_type(x).is_floating_point and torch.compiler.is_dynamo_compiling():
             # A graph takes a float that changes only as a factor of a tensor.
             factor = self.scalar(
@@ -207,13 +211,13 @@ class Trace:
         self.ints.append(x)
         return self.record("int", dtype, len(self.ints) - 1)
 
-    def scalar(self, x: Value | Tensor) -> Value:
+    def scalar(self, x: StandIn | Tensor) -> StandIn:
         """`x` as one value for each cell. A tensor must have one entry left."""
         if isinstance(x, Tensor):
-            x = Part(self, x, [None] * x.ndim)
+            x = IndexedTensor(self, x, [None] * x.ndim)
         if x.trace is not self:
             raise ValueError("score_mod kept a value from an earlier call. Compute it anew.")
-        if not isinstance(x, Part):
+        if not isinstance(x, IndexedTensor):
             return x
         if any(size != 1 for size in x.shape):
             raise ValueError(
@@ -242,13 +246,14 @@ class Trace:
         self.tensors.append(tensor if tensor.ndim else tensor.to(self.device))
         return number, sizes
 
-    def apply(self, op: str, *operands: Any) -> Value:
+    def apply(self, op: str, *operands: Any) -> StandIn:
         """An operation on operands that are promoted to one type."""
         dtype = common_type(*operands)
         if op in _OF_FLOATS and not dtype.is_floating_point:
             dtype = torch.get_default_dtype()
-        is_bitwise = op in ("and", "or", "xor", "not")
-        if dtype.is_floating_point if is_bitwise else dtype == torch.bool and op in _NOT_OF_BOOLS:
+        bitwise_on_floats = dtype.is_floating_point and op in ("and", "or", "xor", "not")
+        arithmetic_on_bools = dtype == torch.bool and op in _NOT_OF_BOOLS
+        if bitwise_on_floats or arithmetic_on_bools:
             raise TypeError(f"score_mod applies '{op}' to {dtype}. Cast the operands first.")
         lines = [self.line(x, dtype) for x in operands]
         return self.record(op, torch.bool if op in COMPARISONS else dtype, *lines)

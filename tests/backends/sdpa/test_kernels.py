@@ -48,7 +48,7 @@ class Kernel(torch.autograd.Function):
         return tuple(map(d_out.new_empty, ctx.shapes))
 
 
-class Costs(TorchDispatchMode):
+class CallCounter(TorchDispatchMode):
     """Counts the fused kernels, the other operators that launch work, and their largest result."""
 
     def __init__(self):
@@ -70,7 +70,7 @@ class Costs(TorchDispatchMode):
 
 def costs_of(platform, call, monkeypatch):
     """The costs of `call()` when it is made again, as each later layer makes it."""
-    costs, copy = Costs(), upload.upload
+    costs, copy = CallCounter(), upload.upload
 
     class Sdpa(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import keyspan as ks
 from keyspan.backends.contract import Problem
-from keyspan.backends.partition import Costs
-from keyspan.backends.sdpa import kernels, routes
+from keyspan.backends.partition import BlockCosts
+from keyspan.backends.sdpa import routes
 from keyspan.backends.sdpa.pieces import find_pieces
 from keyspan.mask.core import spans_of
 from tests import gpus
@@ -57,7 +57,7 @@ PIECES = {
 @pytest.fixture(params=["cpu", "cuda", "mps"])
 def platform(request, monkeypatch):
     """Run as on each platform, with the smallest blocks."""
-    smallest = Costs(call=0, key=0, most=math.inf, by_sequence=False)
+    smallest = BlockCosts(call=0, key=0, most=math.inf, by_sequence=False)
     monkeypatch.setattr(routes, "CPU_COSTS", smallest)
     monkeypatch.setattr(routes, "DEVICE_COSTS", smallest)
     with gpus.pretend(request.param):
@@ -188,7 +188,7 @@ def test_a_mask_that_hides_everything(platform):
 
 @pytest.mark.parametrize("form", [lambda mask: mask, ks.Mask.to_dense], ids=["spans", "bool"])
 def test_a_batch_too_large_for_one_launch(platform, form, monkeypatch):
-    monkeypatch.setattr(kernels, "MOST_SEQUENCES", 1)
+    monkeypatch.setattr(routes, "MOST_SEQUENCES", 1)
     mask = ks.padding(KEEP) & ks.causal(N)
     tensors = tensors_for(mask) | {"bias": torch.randn(3, 1, 1, N).half()}
     assert_matches_reference(attend, tensors, mask=form(mask))

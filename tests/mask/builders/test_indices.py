@@ -89,7 +89,7 @@ def test_memory_does_not_grow_with_the_keys():
 
 
 @pytest.mark.parametrize(
-    ("build", "error", "words"),
+    ("build", "error", "message"),
     [
         (lambda: ks.varlen([2, 3]), ValueError, "cu_q is .* start at 0"),
         (lambda: ks.varlen([0, 1, 3], [0, 3, 2]), ValueError, "cu_k is .* never fall"),
@@ -112,8 +112,8 @@ def test_memory_does_not_grow_with_the_keys():
         (lambda: ks.paged([[0]], [1], 1, 8, page_size=0), ValueError, "page_size is 0"),
     ],
 )
-def test_bad_input_is_refused(build, error, words):
-    with pytest.raises(error, match=words):
+def test_bad_input_is_refused(build, error, message):
+    with pytest.raises(error, match=message):
         build()
 
 

@@ -3,7 +3,7 @@
     routes      picks the kernel calls for a mask, and cuts the tensors up for them
     pieces      finds the independent pieces of a mask that `varlen_attn` can run
     kernels     makes one call, in the form that PyTorch's fastest kernel takes
-    nan_safety  keeps hidden NaN from crossing that call
+    nan_safe    keeps hidden NaN from crossing that call
 
 Eager calls use `attention`, which autograd follows. `forward` and `backward` serve keyspan's
 operator, through which `torch.compile` and other tracers reach a `Mask` without reading it.

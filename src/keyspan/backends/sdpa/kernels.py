@@ -23,13 +23,11 @@ from torch.nn.functional import pad
 from keyspan import torch_internals
 from keyspan.backends import devices
 from keyspan.backends.contract import Problem
-from keyspan.backends.sdpa import nan_safety
-from keyspan.backends.sdpa.nan_safety import Visibility
-from keyspan.backends.sdpa.pieces import FULL, Pieces
+from keyspan.backends.sdpa import nan_safe
+from keyspan.backends.sdpa.nan_safe import Visibility
+from keyspan.backends.sdpa.pieces import FULL_WINDOW, Pieces
 from keyspan.backends.upload import upload_once
 from keyspan.mask.spans import Array, Spans
-
-MOST_SEQUENCES = 65535
 
 _ALIGNMENT = 8  # in elements, which is 16 bytes or a multiple of it
 _WIDEST_VECTOR = 64  # of any CPU, in float32s
@@ -83,7 +81,7 @@ def causal(problem: Problem, mask: Spans) -> Tensor:
 
     kernel = functools.partial(_sdpa, problem, is_causal=True)
     visibility = _ranges(mask, "causal", bounds, problem.q.device)
-    return nan_safety.attend(kernel, problem.q, problem.k, problem.v, None, visibility)
+    return nan_safe.attend(kernel, problem.q, problem.k, problem.v, None, visibility)
 
 
 def masked(problem: Problem, visible: Tensor | None) -> Tensor:
@@ -115,7 +113,7 @@ def masked(problem: Problem, visible: Tensor | None) -> Tensor:
 
     visibility = Visibility(visible, visible.mT, empty_rows)
     kernel = functools.partial(_sdpa, problem)
-    return nan_safety.attend(kernel, q, k, v, addend, visibility, nan_rows, flat_rows)
+    return nan_safe.attend(kernel, q, k, v, addend, visibility, nan_rows, flat_rows)
 
 
 def _sdpa(
@@ -186,10 +184,10 @@ def varlen(problem: Problem, mask: Spans, name: Hashable, pieces: Pieces) -> Ten
         out = cast(Tensor, varlen_attn(q, k, v, cu_queries, cu_keys, *sizes, **options))
         return out.transpose(0, 1).unsqueeze(0)
 
-    if pieces.window == FULL:
+    if pieces.window == FULL_WINDOW:
         return kernel(problem.q, problem.k, problem.v)
     visibility = _ranges(mask, name, lambda: pieces.bounds, device)
-    return nan_safety.attend(kernel, problem.q, problem.k, problem.v, None, visibility)
+    return nan_safe.attend(kernel, problem.q, problem.k, problem.v, None, visibility)
 
 
 @functools.cache

@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keyspan.backends.partition import concatenated_ranges
 from keyspan.mask import spans
 from keyspan.mask.spans import Array, Spans
+from keyspan.mask.spans.line import concatenated_ranges
 from keyspan.mask.spans.store import from_rows
 
 NO_LIMIT = -1
-FULL = (NO_LIMIT, NO_LIMIT)
+FULL_WINDOW = (NO_LIMIT, NO_LIMIT)
 
-_MOST_PIECES = 65535  # they lie along an axis of the CUDA grid
+MOST_SEQUENCES = 65535  # or pieces, in one launch: they lie along an axis of the CUDA grid
 _MOST_SPANS_PER_ROW = 32  # a mask with more is too scattered to be worth a search for pieces
 _ROWS_PER_PIECE = 128  # the backward kernel pads its buffer for each piece by this many rows
 _FREE_PADDING = 2**14  # this many of those rows cost too little to count
@@ -125,7 +125,7 @@ def _one_call(mask: Spans, rows: _Rows, most_copies: int) -> Pieces | None:
 
     padding = len(first_rows) * _ROWS_PER_PIECE
     if (
-        len(first_rows) > _MOST_PIECES
+        len(first_rows) > MOST_SEQUENCES
         or padding > max(most_copies * batch * max(q_len, kv_len), _FREE_PADDING)
         or cu_keys[-1] > min(most_copies * batch * kv_len, 2**31 - 1)
     ):
@@ -138,8 +138,8 @@ def _one_call(mask: Spans, rows: _Rows, most_copies: int) -> Pieces | None:
     # A piece's keys are those of its first row, and then each that joins.
     keys = np.empty(cu_keys[-1], np.int64)
     opening = spans.listed(_take_rows(mask, rows.tokens[first_rows]))
-    places = concatenated_ranges(cu_keys[:-1], cu_keys[:-1] + rows.counts[first_rows])
-    keys[places] = concatenated_ranges(opening.starts, opening.ends)
+    places = concatenated_ranges(cu_keys[:-1], rows.counts[first_rows])
+    keys[places] = concatenated_ranges(opening.starts, opening.ends - opening.starts)
     bounds = np.stack([starts, ends]) + cu_keys[piece]
     keys[bounds[1] - 1] = rows.highest
     keys += (rows.tokens[first_rows] // q_len * kv_len).repeat(key_counts)
@@ -162,7 +162,7 @@ def _window(
     has_left = starts.any()
     has_right = (ends < key_counts).any()
     if not (has_left or has_right):
-        return FULL
+        return FULL_WINDOW
     # The kernel drops a limit that exceeds the keys, which is wrong if there are more queries.
     if positions.min() < 0:
         return None

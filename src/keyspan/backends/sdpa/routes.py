@@ -19,9 +19,9 @@ from torch import Tensor
 from keyspan import torch_internals
 from keyspan.backends import devices
 from keyspan.backends.contract import Problem, sum_dtype
-from keyspan.backends.partition import Block, Costs, blocks_of
+from keyspan.backends.partition import BlockCosts, MaskBlock, blocks_of
 from keyspan.backends.sdpa import kernels
-from keyspan.backends.sdpa.pieces import Pieces, find_pieces
+from keyspan.backends.sdpa.pieces import MOST_SEQUENCES, Pieces, find_pieces
 from keyspan.backends.upload import dense, upload_once
 from keyspan.mask import spans
 from keyspan.mask.arguments import distinct
@@ -30,10 +30,11 @@ from keyspan.mask.spans.store import from_rows
 
 # For each sequence, so that the number of calls does not grow with the batch. The figures for a
 # CPU are measured. Those for other devices are estimates, which leave blocks of some 2,000 rows.
-CPU_COSTS = Costs(call=2**12, key=48, most=math.inf, by_sequence=False)
-DEVICE_COSTS = Costs(call=2**21, key=128, most=math.inf, by_sequence=False)
+CPU_COSTS = BlockCosts(call=2**12, key=48, most=math.inf, by_sequence=False)
+DEVICE_COSTS = BlockCosts(call=2**21, key=128, most=math.inf, by_sequence=False)
 
 _MOST_KEY_COPIES = 32  # each branch of a prefix tree gathers the keys of its ancestors
+_MOST_SHARED_KEY_COPIES = 2  # of a `k` and `v` that all sequences share
 
 
 def attention(problem: Problem) -> Tensor:
@@ -42,10 +43,10 @@ def attention(problem: Problem) -> Tensor:
     The problem has no sinks or softcap. Its `seed` is not read, and its `mask` may be `None`.
     """
     with devices.without_autocast(problem.q.device):
-        fitted = kernels.fitted(problem._replace(mask=_read_mask(problem)))
+        fitted = kernels.fitted(problem._replace(mask=_mask_for_kernels(problem)))
         shares_keys = problem.k.shape[0] < problem.q.shape[0]
         if shares_keys:
-            out = _attend(_as_one_sequence(fitted), most_key_copies=2)
+            out = _attend(_as_one_sequence(fitted), _MOST_SHARED_KEY_COPIES)
             out = out.squeeze(0).unflatten(1, (problem.q.shape[0], -1)).transpose(0, 1)
         else:
             out = _attend(fitted, _MOST_KEY_COPIES)
@@ -61,7 +62,7 @@ def _heads_inside(x: Tensor) -> bool:
     return 0 < x.stride(1) < x.stride(2)
 
 
-def _read_mask(problem: Problem) -> Any:
+def _mask_for_kernels(problem: Problem) -> Any:
     """Return `None`, spans, or a bool tensor on the device with size 1 where it broadcasts."""
     mask = problem.mask
     if not isinstance(mask, Tensor):
@@ -98,7 +99,7 @@ def _as_one_sequence(problem: Problem) -> Problem:
 
 def _attend(problem: Problem, most_key_copies: int) -> Tensor:
     q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
-    if q.shape[0] > kernels.MOST_SEQUENCES:
+    if q.shape[0] > MOST_SEQUENCES:
         return _by_halves(problem, most_key_copies)
     if not isinstance(mask, Spans):
         return kernels.masked(problem, mask)
@@ -234,7 +235,7 @@ def _join_rows(outs: list[Tensor], gaps: list[int]) -> Tensor:
     return torch.cat(parts, 1).transpose(1, 2)
 
 
-def _cells(block: Block, device: torch.device) -> Tensor | None:
+def _cells(block: MaskBlock, device: torch.device) -> Tensor | None:
     """A block's mask as bools, with one row if all rows are alike. `None` if nothing is hidden."""
     if block.full:
         return None
@@ -251,7 +252,7 @@ def _cells(block: Block, device: torch.device) -> Tensor | None:
     return dense(mask.cached("distinct rows", one_row_if_alike), device)
 
 
-def _cut_keys(x: Tensor, blocks: list[Block]) -> tuple[Tensor, ...]:
+def _cut_keys(x: Tensor, blocks: list[MaskBlock]) -> tuple[Tensor, ...]:
     """Return each block's part of the keys or values `x`."""
     keys = blocks[0].keys
     if len(blocks) == 1 and isinstance(keys, slice) and keys == slice(0, x.shape[2]):
@@ -263,7 +264,7 @@ class _CutKeys(torch.autograd.Function):
     """Takes each block's keys. Their gradients are summed in one tensor, and in float32."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, blocks: list[Block]) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, blocks: list[MaskBlock]) -> tuple[Tensor, ...]:
         ctx.blocks, ctx.shape = blocks, x.shape
         return tuple(x[:, :, block.key_index(x.device)] for block in blocks)
 

@@ -27,7 +27,7 @@ import triton.language as tl
 from keyspan.backends import contract
 from keyspan.backends.triton.blocks import (
     BlockPositions,
-    Positions,
+    PositionRange,
     Strided,
     ceil_div,
     cell_pointers,
@@ -64,7 +64,7 @@ from keyspan.backends.triton.tables import (
     visible_cells,
 )
 
-_FEW_KEYS = tl.constexpr(contract.few_keys(TILE.value))
+_FEW_KEYS_IN_COLUMNS = tl.constexpr(contract.few_keys(TILE.value))
 
 
 class BackwardInputs(NamedTuple):
@@ -99,7 +99,7 @@ class BlockGradients(NamedTuple):
     """The matrices of one block.
 
     A hidden cell of `probs` or `d_qk` holds 0, or NaN if an input was not finite. In the other two
-    it is always 0, since no second launch mends their sums.
+    it is always 0, since no second launch corrects their sums.
     """
 
     probs: tl.tensor
@@ -122,7 +122,7 @@ def _load_rows(
     operands: Operands,
     plan: PlanTable,
     inputs: BackwardInputs,
-    rows: Positions,
+    rows: PositionRange,
     CONFIG: tl.constexpr,
     delta: tl.tensor = None,
 ) -> LoadedRows:
@@ -144,7 +144,7 @@ def _load_rows(
 
 
 @triton.jit
-def _load_keys(operands: Operands, keys: Positions, CONFIG: tl.constexpr) -> LoadedKeys:
+def _load_keys(operands: Operands, keys: PositionRange, CONFIG: tl.constexpr) -> LoadedKeys:
     return LoadedKeys(
         k=load_vectors(operands.k, keys, CONFIG.dim),
         v=load_vectors(operands.v, keys, CONFIG.v_dim),
@@ -188,7 +188,7 @@ def _sum_over_run(
     operands: Operands,
     plan: PlanTable,
     run: Run,
-    rows: Positions,
+    rows: PositionRange,
     loaded_rows: LoadedRows,
     acc: tl.tensor,
     CONFIG: tl.constexpr,
@@ -219,12 +219,12 @@ def _sum_over_run(
 @triton.jit
 def _has_few_keys(plan: PlanTable, first_run: tl.tensor, end_run: tl.tensor) -> tl.tensor:
     """Return whether a tile's runs hold so few keys that the contract's rule for those applies."""
-    enough_runs = _FEW_KEYS // TILE + 1  # so many runs always hold more
+    enough_runs = _FEW_KEYS_IN_COLUMNS // TILE + 1  # so many runs always hold more
     keys = 0
     for number in range(first_run, tl.minimum(end_run, first_run + enough_runs)):
         run = read_run(plan, number)
         keys += run.end - run.start
-    return keys <= _FEW_KEYS
+    return keys <= _FEW_KEYS_IN_COLUMNS
 
 
 @triton.jit
@@ -232,7 +232,7 @@ def _compute_delta(
     operands: Operands,
     plan: PlanTable,
     inputs: BackwardInputs,
-    rows: Positions,
+    rows: PositionRange,
     first_run: tl.tensor,
     end_run: tl.tensor,
     CONFIG: tl.constexpr,
@@ -297,7 +297,7 @@ def queries_kernel(
 class KeysTask(NamedTuple):
     """A program's keys, and the sequence and query head whose rows it is summing over."""
 
-    keys: Positions
+    keys: PositionRange
     loaded: LoadedKeys
     batch: tl.tensor
     head: tl.tensor

@@ -29,7 +29,7 @@ class Strided(NamedTuple):
     wide: tl.tensor | None  # `None` unless an offset within a block may need 64 bits
 
 
-class Positions(NamedTuple):
+class PositionRange(NamedTuple):
     """Some rows, or some keys, of one sequence: those at `first + offsets`.
 
     A loop changes only `first`, so the compiler works out the rest of each address once.
@@ -92,15 +92,15 @@ def consecutive(
     first: tl.tensor,
     length: tl.tensor | None,
     COUNT: tl.constexpr,
-) -> Positions:
+) -> PositionRange:
     """Return `COUNT` positions from `first` on. A `length` of `None` says that all exist."""
     offsets = tl.arange(0, COUNT)
     in_bounds = tl.full((COUNT,), 1, tl.int1) if length is None else offsets < length - first
-    return Positions(batch=batch, head=head, first=first, offsets=offsets, in_bounds=in_bounds)
+    return PositionRange(batch=batch, head=head, first=first, offsets=offsets, in_bounds=in_bounds)
 
 
 @triton.jit
-def rows_by_keys(rows: Positions, keys: Positions) -> BlockPositions:
+def rows_by_keys(rows: PositionRange, keys: PositionRange) -> BlockPositions:
     """Return the positions of a `(rows, keys)` block."""
     return BlockPositions(
         batch=rows.batch,
@@ -114,7 +114,7 @@ def rows_by_keys(rows: Positions, keys: Positions) -> BlockPositions:
 
 
 @triton.jit
-def keys_by_rows(rows: Positions, keys: Positions) -> BlockPositions:
+def keys_by_rows(rows: PositionRange, keys: PositionRange) -> BlockPositions:
     """Return the positions of a `(keys, rows)` block."""
     return BlockPositions(
         batch=rows.batch,
@@ -151,7 +151,7 @@ def cell_pointers(x: Strided, block: BlockPositions) -> tl.tensor:
 
 @triton.jit
 def _vector_pointers(
-    x: Strided, positions: Positions, DIM: tl.constexpr
+    x: Strided, positions: PositionRange, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Point at a padded vector for each position, and say which pointers lie within `x`."""
     dims = tl.arange(0, padded(DIM))
@@ -163,14 +163,16 @@ def _vector_pointers(
 
 
 @triton.jit
-def load_vectors(x: Strided, positions: Positions, DIM: tl.constexpr) -> tl.tensor:
+def load_vectors(x: Strided, positions: PositionRange, DIM: tl.constexpr) -> tl.tensor:
     """Load a `(positions, padded(DIM))` matrix, with zeros wherever `x` has ended."""
     pointers, in_bounds = _vector_pointers(x, positions, DIM)
     return tl.load(pointers, mask=in_bounds, other=0.0)
 
 
 @triton.jit
-def store_vectors(x: Strided, positions: Positions, vectors: tl.tensor, DIM: tl.constexpr) -> None:
+def store_vectors(
+    x: Strided, positions: PositionRange, vectors: tl.tensor, DIM: tl.constexpr
+) -> None:
     """Store the part of a `(positions, padded(DIM))` matrix that lies within `x`."""
     pointers, in_bounds = _vector_pointers(x, positions, DIM)
     tl.store(pointers, vectors, mask=in_bounds)

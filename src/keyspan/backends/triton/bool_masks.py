@@ -7,7 +7,7 @@ Three small kernels fill in the same tables that `tables` packs for a `Mask`:
     runs        a tile              its runs: the adjacent blocks of one kind
     entries     a column            the list of its tiles, in a tree that has only leaves
 
-The host does not learn how long the lists are, so each has room for all its blocks. Where the mask
+The host does not learn how long the lists are, so each is sized for all its blocks. Where the mask
 is broadcast along the rows or the keys, only the first tile or column is read and stored.
 """
 
@@ -126,7 +126,7 @@ def _first_bitmask(stored_block: tl.tensor) -> tl.tensor:
 def _kind(
     plan: PlanTable, stored: StoredBlocks, first_block: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
-    """Return the kind of a tile's block. Outside the mask it is empty, and ragged it is mixed."""
+    """Return the kind of a tile's block. Past the last key it is empty, or at best mixed."""
     exists = (column >= 0) & (column < ceil_div(plan.kv_len, TILE))
     kind = tl.load(stored.kinds + first_block + column % stored.columns, mask=exists, other=_EMPTY)
     ragged = column == plan.kv_len // TILE

@@ -33,7 +33,7 @@ _OTHER = 2  # stands for every integer that is neither 1 nor a multiple of `_ALI
 # A trial has full blocks, masked blocks and ragged ends. In decoding, its keys are split in two.
 _Q_LEN, _KV_LEN = 130, 270
 _DECODING_Q_LEN, _DECODING_KV_LEN = 3, 600
-_HIDDEN_KEY, _BLIND_ROW = 10, 5
+_HIDDEN_KEY, _EMPTY_ROW = 10, 5
 
 # The largest error, as a share of the largest number in a result.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -206,7 +206,7 @@ def _run(trial: _Trial, score_mod: ScoreMod | None) -> None:
     q_len, kv_len = kinds["q"].shape[2], kinds["k"].shape[2]
     values["mask"] = torch.ones(1, 1, q_len, kv_len, dtype=torch.bool).tril(kv_len - q_len)
     values["mask"][..., _HIDDEN_KEY] = False
-    values["mask"][:, :, _BLIND_ROW : _BLIND_ROW + 1] = False
+    values["mask"][:, :, _EMPTY_ROW : _EMPTY_ROW + 1] = False
     if score_mod is not None:
         given, _ = reference.scores(_problem_of(trial, None, values), torch.float32)
         values["mask"] &= defined_cells(score_mod, given).all((0, 1))
@@ -214,22 +214,22 @@ def _run(trial: _Trial, score_mod: ScoreMod | None) -> None:
     expected = _by_reference(trial, score_mod, values)
     computed = _by_kernels(trial, score_mod, values)
     # A score function may make scores so large that their rounding to float32 shows.
-    score_error = _SCORE_ULPS * torch.finfo(torch.float32).eps * _size(expected["lse"])
+    score_error = _SCORE_ULPS * torch.finfo(torch.float32).eps * _magnitude(expected["lse"])
     for name, exact in expected.items():
-        tolerance = (_TOLERANCE[kinds["q"].dtype] + score_error) * _size(exact)
+        tolerance = (_TOLERANCE[kinds["q"].dtype] + score_error) * _magnitude(exact)
         if not torch.allclose(computed[name].double(), exact, rtol=0, atol=tolerance):
             raise ArithmeticError(f"{name} differs from the reference.")
 
     for name in ("k", "v"):
         values[name][:, :, _HIDDEN_KEY] = math.nan
     for name in values.keys() & {"q", "d_out"}:
-        values[name][:, :, _BLIND_ROW : _BLIND_ROW + 1] = math.nan
+        values[name][:, :, _EMPTY_ROW : _EMPTY_ROW + 1] = math.nan
     for name, poisoned in _by_kernels(trial, score_mod, values).items():
         if not torch.equal(poisoned, computed[name]):
             raise ArithmeticError(f"a hidden NaN changed {name}.")
 
 
-def _size(x: Tensor) -> float:
+def _magnitude(x: Tensor) -> float:
     """Return the largest finite magnitude in `x`, and at least 1."""
     return max(1.0, x.nan_to_num(0, 0, 0).abs().max().item())
 

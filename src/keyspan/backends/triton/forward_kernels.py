@@ -29,7 +29,7 @@ import triton
 import triton.language as tl
 
 from keyspan.backends.triton.blocks import (
-    Positions,
+    PositionRange,
     Strided,
     ceil_div,
     consecutive,
@@ -82,7 +82,7 @@ def split_scratch_size(rows: int, v_dim: int) -> int:
 
 
 @triton.jit
-def rows_of_program(operands: Operands, plan: PlanTable, CONFIG: tl.constexpr) -> Positions:
+def rows_of_program(operands: Operands, plan: PlanTable, CONFIG: tl.constexpr) -> PositionRange:
     """Return this program's rows. A head's last rows often see the most, so they start first."""
     blocks_per_head = ceil_div(plan.q_len, CONFIG.rows)
     batch_head = tl.program_id(0) // blocks_per_head
@@ -93,7 +93,7 @@ def rows_of_program(operands: Operands, plan: PlanTable, CONFIG: tl.constexpr) -
 
 
 @triton.jit
-def row_offsets(operands: Operands, plan: PlanTable, rows: Positions) -> tl.tensor:
+def row_offsets(operands: Operands, plan: PlanTable, rows: PositionRange) -> tl.tensor:
     """Return where `rows` are in a contiguous `(batch, heads, q_len)` tensor."""
     batch_head = rows.batch.to(tl.int64) * operands.heads + rows.head
     return batch_head * plan.q_len + rows.first + rows.offsets
@@ -113,7 +113,7 @@ def _attend_to_run(
     operands: Operands,
     plan: PlanTable,
     run: Run,
-    rows: Positions,
+    rows: PositionRange,
     kv_head: tl.tensor,
     q: tl.tensor,
     softmax: OnlineSoftmax,
@@ -157,7 +157,7 @@ def _split_of_run(run: Run, split: tl.tensor, splits: tl.tensor, CONFIG: tl.cons
 def _attend(
     operands: Operands,
     plan: PlanTable,
-    rows: Positions,
+    rows: PositionRange,
     first_head: tl.tensor,
     CONFIG: tl.constexpr,
     split: tl.tensor = None,
@@ -192,7 +192,7 @@ def _attend(
 def _write_outputs(
     operands: Operands,
     plan: PlanTable,
-    rows: Positions,
+    rows: PositionRange,
     softmax: OnlineSoftmax,
     outputs: ForwardOutputs,
     CONFIG: tl.constexpr,
@@ -233,13 +233,13 @@ def forward_kernel(
 @triton.jit
 def _folded_rows(
     operands: Operands, plan: PlanTable, folded_heads: tl.tensor, CONFIG: tl.constexpr
-) -> tuple[Positions, tl.tensor]:
+) -> tuple[PositionRange, tl.tensor]:
     """Return all the rows of this program's `folded_heads` heads, and the first of those heads."""
     batch_head = tl.program_id(0).to(tl.int64) * folded_heads
     first_head = batch_head % operands.heads
     slots = tl.arange(0, CONFIG.rows)
     member = slots // plan.q_len
-    rows = Positions(
+    rows = PositionRange(
         batch=batch_head // operands.heads,
         head=first_head + member,
         first=0,

@@ -68,7 +68,7 @@ def _forward(problem: Problem, result: Result) -> None:
         _decode(problem, **arguments)
     else:
         config = config_for("forward", problem)
-        _launch_twice(forward_kernel, (_blocks(q, config.rows),), config, **arguments)
+        _launch_twice(forward_kernel, (_count_blocks(q, config.rows),), config, **arguments)
     score_mod = score_mod_of(problem)
     if score_mod and operands.score_mod:
         raise_if_faulty(score_mod, operands.score_mod, (*q.shape[:3], problem.k.shape[2]))
@@ -116,7 +116,7 @@ def _backward(
         ),
     }
     queries_config = config_for("queries", problem)
-    grid = (_blocks(q, queries_config.rows),)
+    grid = (_count_blocks(q, queries_config.rows),)
     _launch_twice(queries_kernel, grid, queries_config, d_q=strided(gradients.q), **arguments)
 
     # The gradient of a bias that all rows share is a sum over rows, as those of the keys are.
@@ -126,7 +126,7 @@ def _backward(
     keys_config = config_for("keys", problem)
     _launch_twice(
         keys_kernel,
-        (_blocks(k, keys_config.keys),),
+        (_count_blocks(k, keys_config.keys),),
         keys_config,
         tree_table=tree_table,
         d_k=strided(gradients.k),
@@ -141,7 +141,7 @@ def _backward(
     elif d_bias is not None:
         _launch(
             bias_kernel,
-            (_blocks(d_bias, queries_config.rows) * math.ceil(kv_len / queries_config.keys),),
+            (_count_blocks(d_bias, queries_config.rows) * math.ceil(kv_len / queries_config.keys),),
             queries_config,
             d_bias=strided(d_bias),
             sharing_sequences=batch // d_bias.shape[0],
@@ -180,7 +180,7 @@ def _operands(problem: Problem) -> Operands:
     )
 
 
-def _blocks(x: Tensor, size: int) -> int:
+def _count_blocks(x: Tensor, size: int) -> int:
     """Count the blocks of `size` positions in all the heads of `x`."""
     batch, heads, length, _ = x.shape
     return batch * heads * math.ceil(length / size)

@@ -115,8 +115,8 @@ def scores_backward(
 
 
 @triton.jit
-def _hash(x: tl.tensor) -> tl.tensor:
-    """Compute the hash of `dropout`, on uint32."""
+def _scramble(x: tl.tensor) -> tl.tensor:
+    """Compute `dropout.scramble`, on uint32."""
     x = (x ^ x >> _SHIFT_1) * _MULTIPLIER_1
     x = (x ^ x >> _SHIFT_2) * _MULTIPLIER_2
     return x ^ x >> _LAST_SHIFT
@@ -129,10 +129,10 @@ def dropout_factors(operands: Operands, block: BlockPositions) -> tl.tensor:
     if operands.seed is not None:
         seed = tl.load(operands.seed)
         head = block.batch * operands.heads + block.head
-        head_hash = _hash((seed ^ head).to(tl.uint32))
-        head_hash = _hash(head_hash ^ (seed >> 32).to(tl.uint32))
-        row_hash = _hash(head_hash ^ block.row.to(tl.uint32))
-        key_hash = _hash(block.key.to(tl.uint32) + 1)
-        draw = (_hash(row_hash ^ key_hash) >> 1).to(tl.int32)
+        head_hash = _scramble((seed ^ head).to(tl.uint32))
+        head_hash = _scramble(head_hash ^ (seed >> 32).to(tl.uint32))
+        row_hash = _scramble(head_hash ^ block.row.to(tl.uint32))
+        key_hash = _scramble(block.key.to(tl.uint32) + 1)
+        draw = (_scramble(row_hash ^ key_hash) >> 1).to(tl.int32)
         keep = tl.where(draw >= operands.dropout_threshold, operands.dropout_rescale, 0.0)
     return keep

@@ -71,12 +71,12 @@ ENTRY_SIZE = tl.constexpr(len(TileEntry._fields))
 
 def plan_table_of(mask: Spans, device: torch.device) -> Tensor:
     """Return the table that `read_plan` reads. It is uploaded once, and kept with the mask."""
-    return upload_once(mask, PlanTable, device, lambda: _pack_plan(block_plan_of(mask)))
+    return upload_once(mask, PlanTable, device, lambda: _plan_to_table(block_plan_of(mask)))
 
 
 def tree_table_of(mask: Spans, device: torch.device) -> Tensor:
     """Return the table that `read_tree` reads. It is uploaded once, and kept with the mask."""
-    return upload_once(mask, TreeTable, device, lambda: _pack_tree(block_plan_of(mask)))
+    return upload_once(mask, TreeTable, device, lambda: _tree_to_table(block_plan_of(mask)))
 
 
 def header_of(fields: PlanTable | TreeTable) -> tuple[Array, int]:
@@ -103,13 +103,13 @@ def plan_fields(shape: Sequence[int], **arrays: Array) -> PlanTable:
     )
 
 
-def _pack(fields: PlanTable | TreeTable) -> Array:
+def _to_table(fields: PlanTable | TreeTable) -> Array:
     header, _ = header_of(fields)
     arrays = [field.ravel() for field in fields if isinstance(field, np.ndarray)]
     return np.concatenate([header, *arrays], dtype=np.int64)
 
 
-def _pack_plan(plan: BlockPlan) -> Array:
+def _plan_to_table(plan: BlockPlan) -> Array:
     start = plan.runs["column"] * layout.TILE
     runs = Run(
         start=start,
@@ -120,10 +120,10 @@ def _pack_plan(plan: BlockPlan) -> Array:
     first_runs = plan.runs["tile"].searchsorted(np.arange(plan.tiles + 1))
     run_ranges = np.column_stack([first_runs[:-1], first_runs[1:]])
     arrays = {"run_ranges": run_ranges, "runs": np.column_stack(runs), "bitmasks": plan.bitmasks}
-    return _pack(plan_fields(plan.shape, **arrays))
+    return _to_table(plan_fields(plan.shape, **arrays))
 
 
-def _pack_tree(plan: BlockPlan) -> Array:
+def _tree_to_table(plan: BlockPlan) -> Array:
     tree = column_tree_of(plan)
     fields = TreeTable(
         levels=tree.levels,
@@ -131,7 +131,7 @@ def _pack_tree(plan: BlockPlan) -> Array:
         entry_ranges=np.column_stack([tree.starts[:-1:2], tree.starts[1::2], tree.starts[2::2]]),
         entries=np.column_stack([tree.entries[name] for name in TileEntry._fields]),
     )
-    return _pack(fields)
+    return _to_table(fields)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ try:
 except ImportError as error:
     raise ImportError("Plots need the plot extra: pip install 'keyspan[plot]'") from error
 
-_MAX_CELLS = 256  # along an edge: fewer than its pixels, so that none is dropped
+_MAX_EDGE_CELLS = 256  # along an edge: fewer than its pixels, so that none is dropped
 RULED = 48  # the most cells along an edge that get a line and a label each
 _COLUMNS = 4  # panels abreast
 _MAX_ASPECT = 8
@@ -48,7 +48,7 @@ def draw_mask(ax: Axes, spans: Spans, panel: int) -> None:
 
 def grid_shape(shape: Sequence[int]) -> tuple[int, int]:
     """Return the height and width of the grid that stands for one panel."""
-    return min(shape[2], _MAX_CELLS), min(shape[3], _MAX_CELLS)
+    return min(shape[2], _MAX_EDGE_CELLS), min(shape[3], _MAX_EDGE_CELLS)
 
 
 def cell_maxima(queries: Array, keys: Array, values: Array, shape: Sequence[int]) -> Array:

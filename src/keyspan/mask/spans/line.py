@@ -37,3 +37,14 @@ def merged(shape: Sequence[int], starts: Array, ends: Array) -> Spans:
     apart = np.ones(len(starts) + 1, bool)
     apart[1:-1] = starts[1:] > ends[:-1]
     return from_line(shape, starts[apart[:-1]], ends[apart[1:]])
+
+
+def concatenated_ranges(starts: Array, sizes: Array) -> Array:
+    """Return the numbers of each range of `sizes[i]` from `starts[i]` on, one range after another.
+
+    >>> concatenated_ranges(np.array([4, 0]), np.array([2, 3]))
+    array([4, 5, 0, 1, 2])
+    """
+    places = sizes.cumsum(dtype=np.int64) - sizes  # where each range starts in the result
+    shifts = (starts - places).repeat(sizes)
+    return shifts + np.arange(len(shifts))

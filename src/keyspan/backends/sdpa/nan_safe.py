@@ -70,18 +70,18 @@ def attend(
     if not (torch.is_grad_enabled() and (trained or any(x.requires_grad for x in (q, k, v)))):
         out = kernel(*_zeroed(q, k, v, zeroed_rows, zeroed_keys), addend)
         return _restored(out, nan_rows, empty_rows)
-    channel, q, k, v, *tracked = _Enter.apply(
+    channel, q, k, v, *tracked = _BeforeKernel.apply(
         q, k, v, addend if trained else None, zeroed_rows, zeroed_keys, visibility.rows_of_keys
     )
     out = kernel(q, k, v, tracked[0] if trained else addend)
-    return _Leave.apply(out, channel, nan_rows, empty_rows)
+    return _AfterKernel.apply(out, channel, nan_rows, empty_rows)
 
 
-class _Enter(torch.autograd.Function):
+class _BeforeKernel(torch.autograd.Function):
     """Zeroes the kernel's inputs, and later writes NaN into their gradients.
 
-    Its first output, `channel`, has one number a row and no meaning. `_Leave` gives it the gradient
-    1 in the rows whose gradients are to be NaN, which is how they get here.
+    Its first output, `channel`, has one number a row, and only its gradient means something:
+    `_AfterKernel` sets that to 1 in the rows whose gradients are to be NaN.
     """
 
     generate_vmap_rule = True
@@ -115,7 +115,7 @@ class _Enter(torch.autograd.Function):
         d_addend: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         (rows_of_keys,) = ctx.saved_tensors
-        if not _can_look(d_channel) or d_channel.any():
+        if not _host_can_read(d_channel) or d_channel.any():
             nan_rows = d_channel != 0
             nan_keys = _in_any_head(_reaches(nan_rows, rows_of_keys), d_k.shape[1])
             d_q = _fill(d_q, nan_rows, math.nan)
@@ -127,7 +127,7 @@ class _Enter(torch.autograd.Function):
         return d_q, d_k, d_v, d_addend, None, None, None
 
 
-class _Leave(torch.autograd.Function):
+class _AfterKernel(torch.autograd.Function):
     """Writes NaN into the kernel's output, and later zeroes its gradient."""
 
     generate_vmap_rule = True
@@ -215,14 +215,14 @@ def _not_finite(*tensors: Tensor) -> Tensor:
     return ~(largest < math.inf)
 
 
-def _can_look(x: Tensor) -> bool:
+def _host_can_read(x: Tensor) -> bool:
     """Whether the host can read `x` without waiting for a device, and may branch on it."""
     return devices.platform(x.device) == "cpu" and not torch_internals.is_traced()
 
 
 def _known_harmless(*tensors: Tensor) -> bool:
     """Whether the host can see that all numbers are finite, and too small to overflow a score."""
-    if not _can_look(tensors[0]):
+    if not _host_can_read(tensors[0]):
         return False
     limit = torch.finfo(sum_dtype(tensors[0].dtype)).max ** (1 / 3)
     return all(_norm(x.detach()) < limit for x in tensors)
