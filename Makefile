@@ -7,10 +7,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: .venv/installed
 	$(BIN)/keyspan demo
 
-# The masks, the operators and the CPU back ends, less the tests that compile or start processes.
+# Masks, the public functions and the contract of the "cpu" back end.
+QUICK := tests/test_package.py tests/mask tests/functional tests/contract/test_values.py \
+	tests/contract/test_hidden.py src/keyspan/mask src/keyspan/functional
+# These files compile graphs, start processes or draw.
+NOT_QUICK := $(addprefix tests/mask/,pictures test_encoding.py test_flex.py test_limits.py) \
+	$(addprefix tests/functional/,test_operator.py test_sharded.py test_replace.py test_choice.py)
+
 quick: .venv/installed-dev
-	$(BIN)/python -m pytest tests/test_*.py tests/mask tests/functional tests/contract \
-		src/keyspan/mask src/keyspan/functional -k "not triton and not examples"
+	$(BIN)/python -m pytest $(QUICK) $(addprefix --ignore=,$(NOT_QUICK)) \
+		-k "not (triton or portable or reference or cuda or compile)"
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest

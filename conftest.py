@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import re
 
 import pytest
 import torch
+
+# Triton is for Linux only, and collecting doctests imports every module.
+collect_ignore = [] if importlib.util.find_spec("triton") else ["src/keyspan/backends/triton"]
 
 
 def pytest_addoption(parser):

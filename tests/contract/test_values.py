@@ -109,10 +109,10 @@ def assert_error_is_at_most_twice_pytorchs(attend, device, tensors, mask=None):
     if tensors["q"].dtype == torch.float64:
         pytest.skip("float64 is the measure")
 
-    def torchs(**named):
+    def torchs(device=device, **named):
         return sdpa(*(x.to(device) for x in named.values()), is_causal=mask is not None).cpu()
 
-    exact = results(torchs, {name: x.double() for name, x in tensors.items()})
+    exact = results(torchs, {name: x.double() for name, x in tensors.items()}, device="cpu")
     ours, theirs = results(attend, tensors, mask=mask), results(torchs, tensors)
     for name, value in exact.items():
         assert (ours[name] - value).norm() <= 2 * (theirs[name] - value).norm(), name

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import multiprocessing
 import os
+import sys
 import traceback
 from multiprocessing.connection import wait
 from unittest import mock
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import keyspan as ks
 import keyspan.distributed
 
+LOOPBACK = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
 PATIENCE = 600  # seconds; only a hang should ever reach it
 
 
@@ -64,7 +66,7 @@ class Crew:
 
 
 def _serve(rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", store, timeout, size, rank)

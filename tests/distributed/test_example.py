@@ -1,6 +1,7 @@
 import re
 
 from benchmarks.distributed import table
+from tests.distributed.support import LOOPBACK
 from tests.support import ROOT, run_python
 
 
@@ -14,7 +15,7 @@ def losses(ranks):
     ]
     printed = run_python(
         f"from torch.distributed.run import main; main({arguments})",
-        env={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        env={"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"},
     )
     return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
 
