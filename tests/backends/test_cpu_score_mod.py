@@ -9,7 +9,7 @@ import torch
 
 import keyspan as ks
 from keyspan.backends.cpu.score_mod import calls
-from keyspan.backends.cpu.scores import Cells
+from keyspan.backends.cpu.scores import PassArguments
 from keyspan.score.tracing import trace
 from tests import oracle
 from tests.support import assert_matches_reference, qkv, results, same_bits
@@ -25,9 +25,9 @@ def through_a_pass(function, *operands):
     def score_mod(score, batch, head, q_idx, kv_idx):
         return function(*[x[q_idx, kv_idx] for x in operands])
 
-    prepared = calls.Prepared(trace(score_mod, torch.float32, CPU), "kv_idx")
+    prepared = calls.PreparedScoreMod(trace(score_mod, torch.float32, CPU), "kv_idx")
     scores, inputs = torch.zeros(2, 64, 64)
-    cells = Cells(*[0] * len(Cells._fields))._replace(
+    cells = PassArguments(*[0] * len(PassArguments._fields))._replace(
         values=prepared.passes.score_values,
         scores=scores.data_ptr(),
         inputs=inputs.data_ptr(),

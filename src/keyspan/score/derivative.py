@@ -75,7 +75,7 @@ def _operand_gradients(step: Step, gradient: Step) -> tuple[Step | None, ...]:
     return tuple(where(is_zero, 0, gradient * partial) for partial in partials)
 
 
-def differentiable(result: Step, trained: Collection[int]) -> set[Step]:
+def differentiable_steps(result: Step, trained: Collection[int]) -> set[Step]:
     """The steps through which a gradient reaches the score, or the tensors with these numbers."""
     found: set[Step] = set()
     for step in ordered([result]):
@@ -86,7 +86,7 @@ def differentiable(result: Step, trained: Collection[int]) -> set[Step]:
     return found
 
 
-def pull_back(
+def backpropagate(
     given: dict[Step, Step], wanted: Collection[Step], stops: Callable[[Step], bool]
 ) -> dict[Step, Step]:
     """Pass the `given` gradients of some steps back through the `wanted` ones.
@@ -112,7 +112,7 @@ def derivative_of(record: str, trained: tuple[int, ...] = ()) -> Derivative:
     """The gradients of the score, and of the tensors whose numbers are in `trained`."""
     form = form_of(record)
     d_result = Step("d_result", form.result.dtype)
-    wanted = differentiable(form.result, trained)
-    ends = pull_back({form.result: d_result}, wanted, lambda step: False)
+    wanted = differentiable_steps(form.result, trained)
+    ends = backpropagate({form.result: d_result}, wanted, lambda step: False)
     d_score = ends.pop(form.score, constant(0, form.score.dtype))
     return Derivative(d_result, d_score, ends)

@@ -176,16 +176,20 @@ class SequenceOrder(NamedTuple):
 
 
 ATTENTION = Record(
-    *(Problem, Result, Sizes, PlanAddresses, Team, CallMemory, DropoutNumbers),
-    *(
-        DecodeTasks,
-        BackwardTasks,
-        SequenceOrder,
-        BiasErrors,
-        ResultGradient,
-        Gradients,
-        ScorePasses,
-    ),
+    Problem,
+    Result,
+    Sizes,
+    PlanAddresses,
+    Team,
+    CallMemory,
+    DropoutNumbers,
+    DecodeTasks,
+    BackwardTasks,
+    SequenceOrder,
+    BiasErrors,
+    ResultGradient,
+    Gradients,
+    ScorePasses,
 )
 Arguments = Annotated[Any, ATTENTION.type]
 

@@ -42,7 +42,7 @@ from keyspan.backends.cpu.codegen import compile_kernel
 from keyspan.backends.cpu.decode import SPLIT_KEYS, decode_kernel, states_bytes
 from keyspan.backends.cpu.forward import forward_kernel
 from keyspan.backends.cpu.host import HAS_BFLOAT16_DOTS, request_huge_pages
-from keyspan.backends.cpu.score_mod.calls import Prepared, Sums, TaskLimits
+from keyspan.backends.cpu.score_mod.calls import GradientSums, PreparedScoreMod, TaskLimits
 from keyspan.backends.cpu.scratch import ScratchLayout, scratch_layout
 from keyspan.backends.cpu.sums import CARRY_EVERY
 from keyspan.backends.plan import plan_of
@@ -51,8 +51,7 @@ from keyspan.backends.plan.layout import TILE, Plan
 # Up to this many queries, keys fill the lanes better than queries do.
 _DECODE_QUERIES = 8
 _GROUPED_DECODE_QUERIES = GRAIN  # where query heads share their keys
-# The number of splits follows from the length alone, so that bits do not depend on the batch.
-_MOST_SPLITS = 16
+_MOST_SPLITS = 16  # of one sequence's keys, in decoding
 
 _DOT_DEPTH = 64
 _SHORT_DOT_DEPTH = 32  # for under `GRAIN` queries or keys, where PyTorch's products round less too
@@ -91,7 +90,7 @@ def backward(
     plan = plan_of(problem.mask, GRAIN)
     bias_shape = None if gradients.bias is None else gradients.bias.shape
     score_mod = score_mod_of(problem)
-    sums = None if score_mod is None else Sums(score_mod, d_result.trained, q)
+    sums = None if score_mod is None else GradientSums(score_mod, d_result.trained, q)
     limits = _NO_LIMITS if sums is None else sums.limits
     launch = _backward_launch(
         q.shape, v.shape, q.dtype, torch.get_num_threads(), bias_shape, limits, unfused(problem)
@@ -115,7 +114,11 @@ def _terms_of_d_bias(q_shape: torch.Size, d_bias: Tensor) -> int:
 
 
 def _run(
-    launch: Launch, problem: Problem, plan: Plan, groups: tuple[Any, ...], sums: Sums | None = None
+    launch: Launch,
+    problem: Problem,
+    plan: Plan,
+    groups: tuple[Any, ...],
+    sums: GradientSums | None = None,
 ) -> None:
     """Run a kernel. `groups` are the other NamedTuples that it reads from its arguments."""
     scratch = torch.empty(launch.scratch_bytes, dtype=torch.uint8, device="cpu")
@@ -129,7 +132,7 @@ def _run(
         groups += (DropoutNumbers(dropout_threshold=threshold, dropout_rescale=rescale),)
     prepared = None
     if (score_mod := score_mod_of(problem)) is not None:
-        prepared = Prepared(score_mod, "kv_idx" if launch.decodes else "q_idx", sums)
+        prepared = PreparedScoreMod(score_mod, "kv_idx" if launch.decodes else "q_idx", sums)
         groups += (prepared.passes,)
     arguments = ATTENTION.pack(groups, launch.arguments)
     threads.run(launch.kernel, arguments, launch.threads, (groups, plan, launch, prepared))

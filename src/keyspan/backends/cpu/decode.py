@@ -56,8 +56,8 @@ from keyspan.backends.cpu.prefetch import (
 )
 from keyspan.backends.cpu.scores import (
     NEGATIVE_INFINITY,
-    Positions,
     Region,
+    ScoreRanges,
     hide,
     inverse_sum,
     load_bias,
@@ -234,7 +234,7 @@ def _update_softmax(scratch: Scratch, region: Region, state: Matrix) -> None:
 def _attend_block(
     args: Arguments, scratch: Scratch, tile: Tile, block: Block, state: Matrix
 ) -> None:
-    positions = Positions(
+    ranges = ScoreRanges(
         batch=tile.batch,
         head=tile.head,
         heads=args.folded_heads,
@@ -244,18 +244,18 @@ def _attend_block(
         keys=block.keys,
         keys_in_lanes=1,
     )
-    region = region_of(positions)
+    region = region_of(ranges)
     _transpose_bitmasks(args, scratch, block)
     all_visible = block.bitmasks == 0
     if args.bias.address:
-        load_bias(args, scratch, positions)
+        load_bias(args, scratch, ranges)
         any_visible, all_visible = narrow_bitmasks(
             scratch, scratch.bias, region, scratch.bitmasks, INT_BYTES
         )
         if not any_visible:
             return
     _compute_dots(args, scratch, tile, block, region.lines)
-    if modify_scores(args, scratch, positions, scratch.bitmasks, INT_BYTES):
+    if modify_scores(args, scratch, ranges, scratch.bitmasks, INT_BYTES):
         _, all_visible = narrow_bitmasks(
             scratch, scratch.scores, region, scratch.bitmasks, INT_BYTES
         )

@@ -66,7 +66,7 @@ from keyspan.backends.plan.layout import TILE, bit_range
 NEGATIVE_INFINITY, ZERO = 0xFF80_0000, 0  # as the bits of a float32, for `hide`
 
 
-class Positions(NamedTuple):
+class ScoreRanges(NamedTuple):
     """Which scores a block in scratch holds: ranges of heads, queries and keys of one sequence.
 
     The score of head `head + h`, query `query + i` and key `key + j` is
@@ -96,8 +96,8 @@ class Region(NamedTuple):
 
 
 @inner
-def positions_of(tile: Tile, block: Block) -> Positions:
-    return Positions(
+def ranges_of(tile: Tile, block: Block) -> ScoreRanges:
+    return ScoreRanges(
         batch=tile.batch,
         head=tile.head,
         heads=1,
@@ -110,11 +110,11 @@ def positions_of(tile: Tile, block: Block) -> Positions:
 
 
 @inner
-def region_of(positions: Positions) -> Region:
-    if positions.keys_in_lanes:
-        return Region(positions.heads * positions.queries, 0, whole_vectors(positions.keys))
-    lane = positions.query % TILE
-    return Region(positions.keys, lane, lane + whole_vectors(positions.queries))
+def region_of(ranges: ScoreRanges) -> Region:
+    if ranges.keys_in_lanes:
+        return Region(ranges.heads * ranges.queries, 0, whole_vectors(ranges.keys))
+    lane = ranges.query % TILE
+    return Region(ranges.keys, lane, lane + whole_vectors(ranges.queries))
 
 
 @inner
@@ -200,7 +200,7 @@ def _softcap(scores: int, derivative: int, region: Region, softcap: float) -> No
             store(cell(derivative, line, lane), (one - t) * (one + t))
 
 
-class Cells(NamedTuple):
+class PassArguments(NamedTuple):
     """The arguments of a score function's pass. `score_mod/passes.py` generates those."""
 
     values: int  # the address of the function's numbers, and of where its tensors are
@@ -218,9 +218,9 @@ class Cells(NamedTuple):
     owns: int  # whether the backward pass adds to the gradients of the function's tensors
 
 
-@primitive(i64(i64, numba_type(Cells)))
+@primitive(i64(i64, numba_type(PassArguments)))
 def _call_pass(builder: Builder, address: Value, cells: Value) -> Value:
-    function_type = ir.FunctionType(I64, [I64] * len(Cells._fields))
+    function_type = ir.FunctionType(I64, [I64] * len(PassArguments._fields))
     function = builder.inttoptr(address, function_type.as_pointer())
     return builder.call(function, cgutils.unpack_tuple(builder, cells))
 
@@ -231,26 +231,26 @@ def _run_score_pass(
     scratch: Scratch,
     address: int,
     target: int,
-    positions: Positions,
+    ranges: ScoreRanges,
     bitmasks: int,
     bitmask_stride: int,
     owns: int,
 ) -> bool:
     """Run a score function's pass over the block `target`. Return whether it may hold `-inf`."""
-    first_line, lines = positions.key, positions.keys
-    first_lane, lanes = positions.query, positions.queries
-    if positions.keys_in_lanes:
+    first_line, lines = ranges.key, ranges.keys
+    first_lane, lanes = ranges.query, ranges.queries
+    if ranges.keys_in_lanes:
         first_line, lines, first_lane, lanes = first_lane, lanes, first_line, lines
-    lane = region_of(positions).lane
+    lane = region_of(ranges).lane
     hides = 0
-    for head in range(positions.heads):
+    for head in range(ranges.heads):
         line = head * lines
-        cells = Cells(
+        cells = PassArguments(
             values=args.score_values,
             scores=cell(target, line, lane),
             inputs=cell(scratch.score_inputs, line, lane),
-            batch=positions.batch,
-            head=positions.head + head,
+            batch=ranges.batch,
+            head=ranges.head + head,
             first_line=first_line,
             first_lane=first_lane,
             lines=lines,
@@ -266,15 +266,15 @@ def _run_score_pass(
 
 @inner
 def modify_scores(
-    args: Arguments, scratch: Scratch, positions: Positions, bitmasks: int, bitmask_stride: int
+    args: Arguments, scratch: Scratch, ranges: ScoreRanges, bitmasks: int, bitmask_stride: int
 ) -> bool:
     """Turn the scaled dot products in `scratch.scores` into scores, hidden ones included.
 
-    `load_bias` has been called for the same positions, and `bitmasks` (0 for none) say what the
+    `load_bias` has been called for the same ranges, and `bitmasks` (0 for none) say what the
     mask and the bias leave visible. The softcap's derivative is left in `scratch.score_derivative`.
     Return whether the score function may hide more cells, by `-inf`.
     """
-    region = region_of(positions)
+    region = region_of(ranges)
     if args.softcap:
         _softcap(scratch.scores, scratch.score_derivative, region, args.softcap)
     if args.bias.address:
@@ -282,7 +282,7 @@ def modify_scores(
     if not args.score_forward:
         return False
     return _run_score_pass(
-        args, scratch, args.score_forward, scratch.scores, positions, bitmasks, bitmask_stride, 0
+        args, scratch, args.score_forward, scratch.scores, ranges, bitmasks, bitmask_stride, 0
     )
 
 
@@ -302,7 +302,7 @@ def backpropagate_scores(
             scratch,
             args.score_backward,
             scratch.d_scores,
-            positions_of(tile, block),
+            ranges_of(tile, block),
             block.bitmasks,
             block.bitmask_stride,
             owns,
@@ -318,17 +318,17 @@ def backpropagate_scores(
 
 
 @inner
-def load_bias(args: Arguments, scratch: Scratch, positions: Positions) -> None:
+def load_bias(args: Arguments, scratch: Scratch, ranges: ScoreRanges) -> None:
     """Copy a block of the bias to `scratch.bias`, laid out as its scores are."""
-    queries, keys = positions.queries, positions.keys
-    for head in range(positions.heads):
-        rows = rows_of(args.bias, positions.batch, positions.head + head, positions.query)
-        bias = submatrix(rows, 0, positions.key)
-        if positions.keys_in_lanes:
+    queries, keys = ranges.queries, ranges.keys
+    for head in range(ranges.heads):
+        rows = rows_of(args.bias, ranges.batch, ranges.head + head, ranges.query)
+        bias = submatrix(rows, 0, ranges.key)
+        if ranges.keys_in_lanes:
             target = float_matrix(cell(scratch.bias, head * queries, 0), LINE_BYTES)
             copy_in(target, bias, queries, keys, factor=1.0)
         else:
-            lines = float_at(scratch.bias, positions.query % TILE)
+            lines = float_at(scratch.bias, ranges.query % TILE)
             staging = rows_in(scratch, scratch.staging, 0)
             transpose_in(lines, bias, queries, keys, factor=1.0, staging=staging, prefetches=0)
 
@@ -365,7 +365,7 @@ def with_bias(args: Arguments, scratch: Scratch, tile: Tile, block: Block) -> Bl
     """
     if not args.bias.address:
         return block
-    load_bias(args, scratch, positions_of(tile, block))
+    load_bias(args, scratch, ranges_of(tile, block))
     return narrowed(scratch, scratch.bias, block)
 
 
@@ -489,8 +489,7 @@ def inverse_sum(args: Arguments, head: int, row_max: Vector, row_sum: Vector) ->
         sink = splat(read_float(float_at(args.sinks.address, head)))
         # Past the limit of `exp`, the sink takes all of the weight.
         below_max = row_max - sink
-        past_limit = differs(maximum(splat(-EXP_LIMIT), below_max), below_max) & ~differs(
-            sink, sink
-        )
+        sink_is_nan = differs(sink, sink)
+        past_limit = differs(maximum(splat(-EXP_LIMIT), below_max), below_max) & ~sink_is_nan
         denominator = row_sum + choose(past_limit, splat(math.inf), exp(zero - below_max))
     return choose(differs(row_sum, zero), splat(1.0) / denominator, zero)

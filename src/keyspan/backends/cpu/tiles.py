@@ -22,7 +22,7 @@ from keyspan.backends.cpu.scores import (
     block_region,
     modify_scores,
     narrowed,
-    positions_of,
+    ranges_of,
     scale,
 )
 from keyspan.backends.cpu.scratch import BLOCK_KEYS, Scratch, rows_in
@@ -125,8 +125,8 @@ def compute_scores(
     block_dots(args, scratch, block, scratch.scores, keys, scratch.q_lines, args.dim)
     if args.bfloat16_dots:
         scale(scratch.scores, args.scale, block_region(block))
-    positions = positions_of(tile, block)
-    if modify_scores(args, scratch, positions, block.bitmasks, block.bitmask_stride):
+    ranges = ranges_of(tile, block)
+    if modify_scores(args, scratch, ranges, block.bitmasks, block.bitmask_stride):
         return narrowed(scratch, scratch.scores, block)
     return block
 

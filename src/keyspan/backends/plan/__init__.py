@@ -9,13 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from keyspan.backends.plan.build import build
-from keyspan.backends.plan.changes import BoolCells, Sharing, SpanArrays
+from keyspan.backends.plan.changes import BoolCells, SharedRows, SpanArrays
 from keyspan.backends.plan.layout import TILE, Plan
 from keyspan.mask import spans
 from keyspan.mask.arguments import on_host
 from keyspan.mask.spans import Spans
 
-_LARGE = 2**20  # cells in one head
+_LARGE_HEAD_CELLS = 2**20
 
 
 def plan_of(mask: Spans | Tensor, grain: int) -> Plan:
@@ -31,7 +31,7 @@ def plan_of(mask: Spans | Tensor, grain: int) -> Plan:
 def _plan_cells(mask: Tensor, grain: int) -> Plan:
     batch, heads, q_len, kv_len = mask.shape
     batch_stride, head_stride, row_stride, key_stride = strides = mask.stride()
-    is_large_key_mask = row_stride == 0 and q_len > TILE and q_len * kv_len > _LARGE
+    is_large_key_mask = row_stride == 0 and q_len > TILE and q_len * kv_len > _LARGE_HEAD_CELLS
     if key_stride == 0 or is_large_key_mask or not mask.numel():  # as spans, these are small
         return plan_of(spans.from_dense(mask.numpy()), grain)
     shape = batch, heads, q_len, kv_len
@@ -44,11 +44,11 @@ def _plan_cells(mask: Tensor, grain: int) -> Plan:
 def _plan_spans(mask: Spans, grain: int) -> Plan:
     shape, sharing = mask.shape, None
     if isinstance(mask, spans.Clipped):
-        sharing = Sharing(mask.unclipped.index, mask.bounds.starts, mask.bounds.ends)
+        sharing = SharedRows(mask.unclipped.index, mask.bounds.starts, mask.bounds.ends)
         mask = mask.unclipped.pool
     elif isinstance(mask, spans.Shared):
         lows, highs = (np.full(mask.rows, key, np.int32) for key in (0, shape[3]))
-        sharing = Sharing(mask.index, lows, highs)
+        sharing = SharedRows(mask.index, lows, highs)
         mask = mask.pool
     arrays = SpanArrays(mask.first, mask.starts, mask.ends)
     return build(shape, grain, spans=arrays, sharing=sharing)

@@ -20,7 +20,7 @@ from keyspan.backends.jit import entry, inner
 from keyspan.backends.plan.changes import (
     CHANGE_FIELDS,
     BoolCells,
-    Sharing,
+    SharedRows,
     SpanArrays,
     changes_of_both,
     changes_of_bounds,
@@ -63,7 +63,7 @@ _PROGRESS_FIELDS = np.dtype(
         ("bitmasks_address", np.int64),
     ]
 )
-Progress = Any  # a record of those fields
+BuildProgress = Any  # a record of those fields
 
 
 @inner
@@ -113,7 +113,7 @@ def _cut_into_stretches(
     grain: int,
     stretches: Array,
     bitmasks: Array,
-    progress: Progress,
+    progress: BuildProgress,
 ) -> int:
     """Append one tile's stretches and bitmasks, and return the cells that they cover."""
     first_stretch = progress.stretches
@@ -188,7 +188,7 @@ def _are_equal(a: Any, b: Any, bitmasks: Array) -> bool:
 
 
 @inner
-def _borrow(tile: Any, stretches: Array, bitmasks: Array, progress: Progress) -> None:
+def _borrow(tile: Any, stretches: Array, bitmasks: Array, progress: BuildProgress) -> None:
     """Let the tile that has just been cut borrow what it can, and free what it owned of that."""
     if not tile.stretches:
         return
@@ -231,7 +231,12 @@ def _with_length(changes: Array, length: int) -> Array:
 
 @inner
 def _read_shared_tile(
-    spans: SpanArrays, sharing: Sharing, row: int, rows: int, kv_len: int, progress: Progress
+    spans: SpanArrays,
+    sharing: SharedRows,
+    row: int,
+    rows: int,
+    kv_len: int,
+    progress: BuildProgress,
 ) -> tuple[Array, int, bool]:
     """Return the changes of the tile at `row`, their number, and whether they are a new lender's.
 
@@ -272,7 +277,7 @@ def _fill(
     shape: Shape,
     grain: int,
     spans: SpanArrays | None,
-    sharing: Sharing | None,
+    sharing: SharedRows | None,
     cells: BoolCells | None,
     tiles: Array,
     stretches: Array,
@@ -352,7 +357,7 @@ def build(
     shape: Shape,
     grain: int,
     spans: SpanArrays | None = None,
-    sharing: Sharing | None = None,
+    sharing: SharedRows | None = None,
     cells: BoolCells | None = None,
 ) -> Plan:
     """The plan of a mask: `spans`, perhaps with `sharing`, or `cells`."""

@@ -38,7 +38,7 @@ class SpanArrays(NamedTuple):
     ends: Array
 
 
-class Sharing(NamedTuple):
+class SharedRows(NamedTuple):
     """Row `r` of a mask is row `source_rows[r]` of its spans, cut to `lows[r]:highs[r]`."""
 
     source_rows: Array

@@ -3,7 +3,7 @@
 Each function is compiled to a small C function, a *pass*, that changes one block of scores. The
 kernels call it through a pointer, so they never compile again.
 
-| file | its job |
+| file | holds |
 | --- | --- |
 | `calls` | compile the passes for a call, and lay out its values and the gradients' sums |
 | `passes` | the loops over a block, forward and backward |

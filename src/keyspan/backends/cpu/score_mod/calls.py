@@ -25,7 +25,7 @@ from torch import Tensor
 
 from keyspan.backends.cpu.arguments import ScorePasses
 from keyspan.backends.cpu.score_mod import passes
-from keyspan.backends.cpu.score_mod.passes import Layout
+from keyspan.backends.cpu.score_mod.passes import ValueLayout
 from keyspan.backends.plan.layout import TILE
 from keyspan.score.derivative import derivative_of
 from keyspan.score.form import ScoreMod, fault_error
@@ -69,7 +69,7 @@ class TaskLimits(NamedTuple):
     groups: int = 0  # of rows, a power of two. A part holds whole groups, unless this is 0
 
 
-class Sums:
+class GradientSums:
     """The float64 sums of the trained tensors' gradients, in their copies."""
 
     def __init__(self, score_mod: ScoreMod, trained: Sequence[int], q: Tensor) -> None:
@@ -92,7 +92,7 @@ class Sums:
         self.limits = TaskLimits("batch" in spanned, "head" in spanned, groups)
 
     def values(self) -> list[int]:
-        """The values that `Layout.names` lists for the sums."""
+        """The values that `ValueLayout.names` lists for the sums."""
         values = []
         for array in self.arrays.values():
             strides = [
@@ -110,13 +110,13 @@ class Sums:
             gradient.copy_(torch.from_numpy(total).view(gradient.shape))
 
 
-class Prepared:
+class PreparedScoreMod:
     """A score function's passes, and the memory that they read. Keep it while a kernel runs."""
 
-    def __init__(self, score_mod: ScoreMod, lane_op: str, sums: Sums | None = None) -> None:
+    def __init__(self, score_mod: ScoreMod, lane_op: str, sums: GradientSums | None = None) -> None:
         """`lane_op` is the position along the lanes. `sums` is given for the backward kernel."""
         record, tensors, floats, ints = self._score_mod = score_mod
-        layout = Layout(len(ints), len(floats), tuple(x.ndim for x in tensors), trained=())
+        layout = ValueLayout(len(ints), len(floats), tuple(x.ndim for x in tensors), trained=())
         forward, _ = _compile(passes.emit_forward, record, layout, lane_op)
         values = list(ints)
         for tensor in tensors:

@@ -31,7 +31,7 @@ class Levels:
         self._lane_op = lane_op
         self._found: dict[Step, Level] = {}
         # For an int64 that is `a * lane + b * line` plus something uniform, `(a, b)`.
-        self._slopes: dict[Step, tuple[int, int]] = {}
+        self._coefficients: dict[Step, tuple[int, int]] = {}
 
     def __getitem__(self, step: Step) -> Level:
         for each in ordered([step], self._found.__contains__):
@@ -43,26 +43,27 @@ class Levels:
         if step.op in ("score", "d_result"):
             return Level.CELL
         if step.op in ("q_idx", "kv_idx"):
-            self._slopes[step] = (1, 0) if step.op == self._lane_op else (0, 1)
+            self._coefficients[step] = (1, 0) if step.op == self._lane_op else (0, 1)
             return Level.LANE if step.op == self._lane_op else Level.LINE
         levels = {self._found[x] for x in step.operands} - {Level.UNIFORM}
         if not levels:
             if step.dtype == torch.int64:
-                self._slopes[step] = 0, 0
+                self._coefficients[step] = 0, 0
             return Level.UNIFORM
-        slopes = self._slopes_of(step)
-        if slopes is not None and step.op not in COMPARISONS:
-            self._slopes[step] = slopes
+        coefficients = self._coefficients_of(step)
+        if coefficients is not None and step.op not in COMPARISONS:
+            self._coefficients[step] = coefficients
         if len(levels) == 1 and Level.CELL not in levels:
             return levels.pop()
-        return Level.DIAGONAL if slopes is not None and sum(slopes) == 0 else Level.CELL
+        return Level.DIAGONAL if coefficients is not None and sum(coefficients) == 0 else Level.CELL
 
-    def _slopes_of(self, step: Step) -> tuple[int, int] | None:
-        """The slopes of a sum, of a difference, or of the difference that a comparison tests."""
+    def _coefficients_of(self, step: Step) -> tuple[int, int] | None:
+        """Return `(a, b)` for a sum, a difference, or the difference that a comparison tests."""
         signs = {"add": (1, 1), "neg": (-1,)} | dict.fromkeys(("sub", *COMPARISONS), (1, -1))
-        if step.op not in signs or not all(x in self._slopes for x in step.operands):
+        if step.op not in signs or not all(x in self._coefficients for x in step.operands):
             return None
         terms = [
-            (sign, *self._slopes[x]) for sign, x in zip(signs[step.op], step.operands, strict=True)
+            (sign, *self._coefficients[x])
+            for sign, x in zip(signs[step.op], step.operands, strict=True)
         ]
         return sum(sign * a for sign, a, _ in terms), sum(sign * b for sign, _, b in terms)

@@ -10,8 +10,8 @@ Each step is computed once for each value that its level lets it take:
                 for each level: pass those gradients back to the tensors that were read
 
 A *strip* is an array on the stack. In a block, either the queries lie along the lanes and a line is
-a key, or the reverse. A pass is compiled for one of the two. It takes the fields of `Cells`, and
-returns whether it may have written `-inf`.
+a key, or the reverse. A pass is compiled for one of the two. It takes the fields of
+`PassArguments`, and returns whether it may have written `-inf`.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from keyspan.backends.cpu.matrix import LINE_BYTES
 from keyspan.backends.cpu.score_mod import operations
 from keyspan.backends.cpu.score_mod.levels import STRIP_LEVELS, Level, Levels
 from keyspan.backends.cpu.score_mod.operations import Known, emit_any, vector_type, zeros
-from keyspan.backends.cpu.scores import Cells
+from keyspan.backends.cpu.scores import PassArguments
 from keyspan.backends.cpu.simd import (
     FLOAT_BYTES,
     INT_BYTES,
@@ -40,7 +40,7 @@ from keyspan.backends.cpu.simd import (
     emit_splat,
     emit_store,
 )
-from keyspan.score.derivative import differentiable, pull_back
+from keyspan.score.derivative import backpropagate, differentiable_steps
 from keyspan.score.form import any_fault, form_of
 from keyspan.score.steps import POSITIONS, Step, ordered
 from keyspan.score.steps import constant as constant_step
@@ -48,7 +48,7 @@ from keyspan.score.steps import constant as constant_step
 _SIDE = LINE_BYTES // FLOAT_BYTES  # the most lanes, and the most lines
 
 
-class Layout(NamedTuple):
+class ValueLayout(NamedTuple):
     """Which values a call has. They are 8 bytes each, in the order of `names`."""
 
     ints: int
@@ -76,13 +76,15 @@ class _Place(NamedTuple):
     lane: Value  # of its first cell
 
 
-class _Pass:
+class _PassEmitter:
     """Emits one pass. A method that names steps emits them at the builder's current place."""
 
-    def __init__(self, module: Any, name: str, layout: Layout, lane_op: str) -> None:
-        function = ir.Function(module, ir.FunctionType(I64, [I64] * len(Cells._fields)), name)
+    def __init__(self, module: Any, name: str, layout: ValueLayout, lane_op: str) -> None:
+        function = ir.Function(
+            module, ir.FunctionType(I64, [I64] * len(PassArguments._fields)), name
+        )
         self.builder: Builder = ir.IRBuilder(function.append_basic_block())
-        self.cells: Any = Cells(*function.args)
+        self.cells: Any = PassArguments(*function.args)
         self.levels = Levels(lane_op)
         self._lane_op = lane_op
         self._slots = {name: slot for slot, name in enumerate(layout.names())}
@@ -294,10 +296,10 @@ class _Pass:
         operations.emit_scatter_add(builder, self._addresses("sums", read, start, known), terms)
 
 
-def emit_forward(module: Any, name: str, record: str, layout: Layout, lane_op: str) -> None:
+def emit_forward(module: Any, name: str, record: str, layout: ValueLayout, lane_op: str) -> None:
     """Define the pass that replaces scores with the function's results."""
     form = form_of(record)
-    emitter = _Pass(module, name, layout, lane_op)
+    emitter = _PassEmitter(module, name, layout, lane_op)
     builder, cells = emitter.builder, emitter.cells
     hidden = cgutils.alloca_once_value(builder, zeros(torch.bool))
 
@@ -341,22 +343,22 @@ def _needs_inputs(record: str) -> bool:
     form = form_of(record)
     tensors = {int(step.value) for step in ordered([form.result]) if step.op == "read"}
     given = {form.result: Step("d_result", form.result.dtype)}
-    ends = pull_back(given, differentiable(form.result, tensors), lambda step: False)
+    ends = backpropagate(given, differentiable_steps(form.result, tensors), lambda step: False)
     indices = [index for step in ends for index in step.operands]
     return form.score in ordered([*ends.values(), *indices])
 
 
-def emit_backward(module: Any, name: str, record: str, layout: Layout) -> None:
+def emit_backward(module: Any, name: str, record: str, layout: ValueLayout) -> None:
     """Define the pass that turns the gradients of the function's results into those of the scores.
 
     It also adds to the sums of the trained tensors. Queries lie along the lanes.
     """
     form = form_of(record)
-    emitter = _Pass(module, name, layout, "q_idx")
+    emitter = _PassEmitter(module, name, layout, "q_idx")
     builder, cells, levels = emitter.builder, emitter.cells, emitter.levels
-    wanted = differentiable(form.result, layout.trained)
+    wanted = differentiable_steps(form.result, layout.trained)
     d_result = Step("d_result", form.result.dtype)
-    ends = pull_back({form.result: d_result}, wanted, lambda step: levels[step] != Level.CELL)
+    ends = backpropagate({form.result: d_result}, wanted, lambda step: levels[step] != Level.CELL)
     d_score = ends.pop(form.score, constant_step(0, form.score.dtype))
     reads = [step for step in ends if levels[step] == Level.CELL]
     outputs = [d_score, *ends.values(), *[index for read in reads for index in read.operands]]
@@ -406,11 +408,11 @@ def emit_backward(module: Any, name: str, record: str, layout: Layout) -> None:
 
 
 def _pass_strips_back(
-    emitter: _Pass, level: Level, strips: dict[Step, Value], wanted: set[Step]
+    emitter: _PassEmitter, level: Level, strips: dict[Step, Value], wanted: set[Step]
 ) -> None:
     """Pass the gradients in the strips of one level back to the tensors that their steps read."""
     given = {step: Step("given", step.dtype) for step in strips}
-    d_reads = pull_back(given, wanted, lambda step: False)
+    d_reads = backpropagate(given, wanted, lambda step: False)
     with emitter.each_entry(level, [*d_reads.values(), *d_reads]) as (index, known):
         for step, strip in strips.items():
             known[given[step]] = emitter.load_strip(strip, step.dtype, index)
