@@ -16,6 +16,7 @@ NAMES = [
     "score_mod",
     "softmax",
     "decode",
+    "small",
     "new_mask",
     "interfaces",
     "vit",
