@@ -141,8 +141,8 @@ def poison(seeds):
         torch.manual_seed(seed)
         mask = square_mask(random.Random(seed), 2, 2, 90)
         dense = mask.to_dense().expand(2, 2, 90, 90)
-        tensors, upstream = qkv(2, 2, 90, 90, 16), torch.randn(2, 2, 90, 16)
-        clean = results(whole_attention, tensors, upstream, mask=mask)
+        tensors, d_out = qkv(2, 2, 90, 90, 16), torch.randn(2, 2, 90, 16)
+        clean = results(whole_attention, tensors, d_out, mask=mask)
         chosen = torch.rand(2, 2, 90) < 0.03
         value = [torch.nan, torch.inf, -1e30][seed % 3]
 
@@ -150,14 +150,14 @@ def poison(seeds):
             return x.masked_fill(where[..., None], value)
 
         bad_keys = tensors | {"k": spoil(tensors["k"]), "v": spoil(tensors["v"])}
-        got = results(whole_attention, bad_keys, upstream, mask=mask)
+        got = results(whole_attention, bad_keys, d_out, mask=mask)
         blind = ~(dense & chosen[:, :, None]).any(3)
         assert all(same_bits(got[name][blind], clean[name][blind]) for name in ("out", "q"))
         assert seed % 3 or got["out"][~blind].isnan().all()
 
         empty = ~dense.any(3)
         bad_rows = tensors | {"q": spoil(tensors["q"], chosen | empty)}
-        got = results(whole_attention, bad_rows, spoil(upstream, chosen | empty), mask=mask)
+        got = results(whole_attention, bad_rows, spoil(d_out, chosen | empty), mask=mask)
         unseen = ~(dense & chosen[..., None]).any(2)
         assert all(same_bits(got[name][unseen], clean[name][unseen]) for name in "kv")
         assert not got["out"][empty].any()
@@ -247,14 +247,20 @@ def test_the_default_device_plays_no_part(on_ranks):
 
 
 def second_derivative():
-    tensors = [x.requires_grad_() for x in qkv(1, 1, 9, 9, 8).values()]
-    out = whole_attention(*tensors, ks.causal(9))
-    for gradient in torch.autograd.grad(out.square().sum(), tensors, create_graph=True):
-        with pytest.raises(RuntimeError, match=r"second derivative|twice"):
-            gradient.sum().backward(retain_graph=True)
+    tensors = qkv(2, 2, 21, 21, 8, torch.float64) | {"sinks": torch.randn(2, dtype=torch.float64)}
+    leaves = [x.requires_grad_() for x in tensors.values()]
+
+    def penalty_gradients(attend, mask):
+        out = attend(**tensors, mask=mask)
+        gradients = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in gradients), leaves)
+
+    for mask in ks.causal(21), ks.valid_lengths([21, 4], 21, rows=True):
+        expected = penalty_gradients(functools.partial(ks.attention, backend="reference"), mask)
+        torch.testing.assert_close(penalty_gradients(whole_attention, mask), expected)
 
 
-def test_second_derivatives_raise(on_ranks):
+def test_second_derivatives_are_those_of_one_process(on_ranks):
     on_ranks(second_derivative)
 
 

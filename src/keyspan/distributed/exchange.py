@@ -6,7 +6,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from keyspan.distributed.agreement import Group, control_device
 from keyspan.mask.spans import Array
@@ -80,9 +79,17 @@ class FetchKeys(torch.autograd.Function):
         return local
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_local: Tensor) -> tuple[Tensor, None]:
-        transfers, device = ctx.transfers, d_local.device
+        return _ReturnGradients.apply(d_local, ctx.transfers), None
+
+
+class _ReturnGradients(torch.autograd.Function):
+    """Adds the gradients of the local keys to their owners' shards: `FetchKeys`, transposed."""
+
+    @staticmethod
+    def forward(ctx: Any, d_local: Tensor, transfers: Transfers) -> Tensor:
+        ctx.transfers = transfers
+        device = d_local.device
         sent = _by_address(d_local)[_as_index(transfers.incoming, device)]
         received = _all_to_all(
             sent, transfers.incoming_counts, transfers.outgoing_counts, transfers.group
@@ -94,7 +101,11 @@ class FetchKeys(torch.autograd.Function):
         for addresses, part in zip(addresses_by_rank, received_by_rank, strict=True):
             if len(part):
                 _by_address(d_shard)[_as_index(addresses, device)] += part
-        return d_shard.to(d_local.dtype), None
+        return d_shard.to(d_local.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor, None]:
+        return FetchKeys.apply(d_result, ctx.transfers), None
 
 
 class Replicated(torch.autograd.Function):
@@ -106,11 +117,23 @@ class Replicated(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_own: Tensor) -> tuple[Tensor, None]:
-        d_x = d_own.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(d_x, group=ctx.group)
-        return d_x, None
+        return _SumOverRanks.apply(d_own, ctx.group), None
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Gives every rank the sum of all ranks' tensors: `Replicated`, transposed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor, None]:
+        return Replicated.apply(d_total, ctx.group), None
 
 
 def at_least_float32(x: Tensor) -> Tensor:
