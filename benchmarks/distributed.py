@@ -44,10 +44,10 @@ def two_against_one(mask, backward):
     layout, whole = Layout(mask), draw(SHAPE, 4)
     shards = [layout.shard(x) for x in whole]
 
-    def step(function, q, k, v, upstream, how):
+    def step(function, q, k, v, d_out, how):
         inputs = [x.detach().requires_grad_(backward) for x in (q, k, v)]
         out = function(*inputs, how)
-        return (out, *torch.autograd.grad(out, inputs, upstream)) if backward else (out,)
+        return (out, *torch.autograd.grad(out, inputs, d_out)) if backward else (out,)
 
     def two():
         step(attention, *shards, layout)

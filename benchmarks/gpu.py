@@ -89,13 +89,13 @@ def varlen(case):
 def race_on_gpu(contenders, inputs, backward):
     race_functions(contenders, inputs, backward, rounds=0)  # only to see that they agree
     inputs = [x.detach().requires_grad_(backward) for x in inputs]
-    upstream = torch.randn_like(inputs[0])
+    d_out = torch.randn_like(inputs[0])
 
     def steps(attend):
         for _ in range(STEPS):
             out = attend(*inputs)
             if backward:
-                torch.autograd.grad(out, inputs, upstream)
+                torch.autograd.grad(out, inputs, d_out)
         torch.cuda.synchronize()
 
     runners = {name: lambda f=f: steps(f) for name, f in contenders.items() if f is not None}

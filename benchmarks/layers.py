@@ -29,7 +29,7 @@ def training(lengths, dropout):
     ours = ks.nn.DecoderLayer.from_torch(theirs)
     x, memory = (torch.randn(BATCH, SLOTS, DIM, requires_grad=True) for _ in range(2))
     keep, memory_keep = flags(lengths), flags(lengths[3:] + lengths[:3])
-    upstream = torch.randn_like(x) * keep[..., None]
+    d_out = torch.randn_like(x) * keep[..., None]
     masks = {"tgt_mask": ~ks.causal(SLOTS).to_dense()[0, 0], "tgt_is_causal": True}
     if not keep.all():
         masks |= {"tgt_key_padding_mask": ~keep, "memory_key_padding_mask": ~memory_keep}
@@ -39,7 +39,7 @@ def training(lengths, dropout):
         return ours(x, memory, mask=mask, memory_mask=memory_mask)
 
     def step(layer, run):
-        return torch.autograd.grad(run(), [x, memory, *layer.parameters()], upstream)
+        return torch.autograd.grad(run(), [x, memory, *layer.parameters()], d_out)
 
     def run_theirs():
         return theirs(x, memory, **masks)

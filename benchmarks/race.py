@@ -31,15 +31,15 @@ def race_functions(contenders, inputs, backward=False, check=True, **options):
     """Time each `f(*inputs)`, and its gradients if `backward`, once all are seen to agree."""
     inputs = [x.detach().requires_grad_(backward) for x in inputs]
     contenders = {name: f for name, f in contenders.items() if f is not None}
-    upstream = torch.randn_like(next(iter(contenders.values()))(*inputs))
+    d_out = torch.randn_like(next(iter(contenders.values()))(*inputs))
 
     def step(f):
         out = f(*inputs)
-        return (out, *torch.autograd.grad(out, inputs, upstream)) if backward else (out,)
+        return (out, *torch.autograd.grad(out, inputs, d_out)) if backward else (out,)
 
     if check:
         ours, *others = map(step, contenders.values())
-        tolerance = 1e-4 if upstream.dtype == torch.float32 else 2e-2
+        tolerance = 1e-4 if d_out.dtype == torch.float32 else 2e-2
         for other in others:
             for a, b in zip(ours, other, strict=True):
                 torch.testing.assert_close(a, b, rtol=0, atol=tolerance * b.abs().max().item())

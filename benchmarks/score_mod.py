@@ -43,11 +43,11 @@ def beside_flex(name, score_mod):
 
 
 def over_no_function(name, score_mod, trained):
-    mask, upstream = ks.causal(LENGTH), torch.randn(SHAPE)
+    mask, d_out = ks.causal(LENGTH), torch.randn(SHAPE)
     qkv = [x.requires_grad_() for x in draw(SHAPE)]
 
     def step(score_mod, leaves):
-        torch.autograd.grad(ks.attention(*qkv, mask, score_mod=score_mod), leaves, upstream)
+        torch.autograd.grad(ks.attention(*qkv, mask, score_mod=score_mod), leaves, d_out)
 
     times = race({"with": lambda: step(score_mod, qkv + trained), "none": lambda: step(None, qkv)})
     cost = times["with"] / times["none"]

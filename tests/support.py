@@ -44,10 +44,10 @@ def same_bits(a, b):
     )
 
 
-def results(function, tensors, upstream=None, **options):
+def results(function, tensors, d_out=None, **options):
     """The output, lse and gradients of `function(**tensors, **options)`, by name.
 
-    The gradients that flow in are drawn from a fixed seed, unless `upstream` is the output's.
+    The gradients that flow in are drawn from a fixed seed, unless `d_out` is the output's.
     """
     leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
     torch.manual_seed(1)
@@ -55,7 +55,7 @@ def results(function, tensors, upstream=None, **options):
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     draw = torch.Generator().manual_seed(2)
     flowing = [torch.randn(x.shape, generator=draw).bfloat16().to(x) for x in outputs]
-    flowing[0] = flowing[0] if upstream is None else upstream.to(outputs[0])
+    flowing[0] = flowing[0] if d_out is None else d_out.to(outputs[0])
     gradients = torch.autograd.grad(outputs, list(leaves.values()), flowing, materialize_grads=True)
     named = dict(zip(("out", "lse"), (x.detach() for x in outputs), strict=False))
     return named | dict(zip(leaves, gradients, strict=True))

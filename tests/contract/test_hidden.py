@@ -45,7 +45,7 @@ def test_very_low_scores_still_beat_a_hidden_key(attend, q_len):
     k, v = torch.tensor([-2e6, -2e6, 0.0]).view(1, 1, 3, 1), torch.eye(3).view(1, 1, 3, 3)
     tensors = {"q": torch.ones(1, 1, q_len, 1), "k": k, "v": v}
     mask = ks.valid_lengths([2], q_len, 3)
-    got = results(attend, tensors, upstream=torch.ones(1, 1, q_len, 3), mask=mask)
+    got = results(attend, tensors, d_out=torch.ones(1, 1, q_len, 3), mask=mask)
     assert got["out"][0, 0].tolist() == [[0.5, 0.5, 0]] * q_len
     assert got["v"][0, 0, 2, 0] == 0
     # PyTorch's fused kernels save a log-sum-exp, which at -2e6 has lost most of the sum's bits.
@@ -88,10 +88,10 @@ def test_a_key_changes_no_bit_of_rows_that_do_not_see_it(attend, dtype, how, fea
 @pytest.mark.parametrize("q_len", [6, 70])
 def test_a_row_changes_no_bit_of_keys_that_it_does_not_see(attend, dtype, how, features, q_len):
     allowed, tensors, options = prepare(attend, how, q_len, dtype, features)
-    upstream, row = torch.randn_like(tensors["q"]), torch.tensor(q_len - 2)
-    clean, unseen = results(attend, tensors, upstream, **options), ~allowed[row]
-    trials = [(tensors | {"q": tensors["q"].index_fill(2, row, x)}, upstream) for x in POISONS[:2]]
-    for spoiled, flowing in [*trials, (tensors, upstream.index_fill(2, row, math.nan))]:
+    d_out, row = torch.randn_like(tensors["q"]), torch.tensor(q_len - 2)
+    clean, unseen = results(attend, tensors, d_out, **options), ~allowed[row]
+    trials = [(tensors | {"q": tensors["q"].index_fill(2, row, x)}, d_out) for x in POISONS[:2]]
+    for spoiled, flowing in [*trials, (tensors, d_out.index_fill(2, row, math.nan))]:
         got = results(attend, spoiled, flowing, **options)
         for name in "kv":
             assert same_bits(got[name][:, :, unseen], clean[name][:, :, unseen]), name
@@ -103,10 +103,10 @@ def test_a_row_changes_no_bit_of_keys_that_it_does_not_see(attend, dtype, how, f
 @pytest.mark.parametrize("q_len", [2, 70])
 def test_a_row_that_sees_nothing_gives_zeros(attend, dtype, how, q_len):
     _, tensors, options = prepare(attend, how, q_len, dtype, "all")
-    upstream = torch.randn_like(tensors["q"])
-    tensors["q"][:, :, 0] = upstream[:, :, 0] = math.nan
+    d_out = torch.randn_like(tensors["q"])
+    tensors["q"][:, :, 0] = d_out[:, :, 0] = math.nan
     for sinks in ({}, {"sinks": torch.ones(2, dtype=dtype)}):
-        got = results(attend, tensors | attend.supported(sinks), upstream, **options)
+        got = results(attend, tensors | attend.supported(sinks), d_out, **options)
         if not attend.is_sdpa:
             assert got.pop("lse")[0, :, 0].tolist() == [1 if sinks else -math.inf] * 2
         assert not got["out"][:, :, 0].any()

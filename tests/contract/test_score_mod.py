@@ -111,12 +111,12 @@ def test_minus_infinity_hides_as_the_mask_does(attend, dtype, q_len):
         return torch.where((j < 20 * i) & (j % 3 != 1), score / 2, -math.inf)
 
     visible = (torch.arange(75) < 20 * torch.arange(q_len)[:, None]) & (torch.arange(75) % 3 != 1)
-    tensors, upstream = qkv(1, 2, q_len, 75, 16, dtype), torch.randn(1, 2, q_len, 16)
+    tensors, d_out = qkv(1, 2, q_len, 75, 16, dtype), torch.randn(1, 2, q_len, 16)
     assert_matches_reference(attend, tensors, score_mod=hiding, return_lse=True)
-    clean = results(attend, tensors, upstream, score_mod=hiding)
-    tensors["q"][:, :, 0] = upstream[:, :, 0] = math.nan  # this row sees nothing
+    clean = results(attend, tensors, d_out, score_mod=hiding)
+    tensors["q"][:, :, 0] = d_out[:, :, 0] = math.nan  # this row sees nothing
     tensors["k"][:, :, 1::3] = tensors["v"][:, :, 1::3] = math.nan
-    got = results(attend, tensors, upstream, score_mod=hiding)
+    got = results(attend, tensors, d_out, score_mod=hiding)
     assert all(torch.equal(got[name], clean[name]) for name in got)
     assert not got["out"][:, :, 0].any()
 

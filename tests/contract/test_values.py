@@ -51,8 +51,8 @@ def test_expanded_inputs_and_upstream(attend):
     tensors = {
         name: x[:1, :, :, :1].expand(2, 2, 20, 16) for name, x in qkv(2, 2, 20, 20, 16).items()
     }
-    upstream = torch.ones(()).expand(2, 2, 20, 16)
-    assert_matches_reference(attend, tensors, upstream=upstream, mask=ks.causal(20))
+    d_out = torch.ones(()).expand(2, 2, 20, 16)
+    assert_matches_reference(attend, tensors, d_out=d_out, mask=ks.causal(20))
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 3), (1, 0, 3, 3), (1, 2, 0, 3), (1, 2, 3, 0)], ids=str)
@@ -100,7 +100,7 @@ def test_cap_then_bias_then_sink(attend):
 def test_a_huge_finite_bias_hides_nothing(attend):
     """Its row is an average, as in PyTorch, and the gradients are those of that average."""
     tensors, bias = qkv(1, 1, 12, 4, 8), torch.full((1, 1, 1, 4), torch.finfo().min)
-    got = results(attend, tensors, upstream=torch.ones(1, 1, 12, 8), bias=bias)
+    got = results(attend, tensors, d_out=torch.ones(1, 1, 12, 8), bias=bias)
     torch.testing.assert_close(got["out"], tensors["v"].mean(2, keepdim=True).expand(1, 1, 12, 8))
     torch.testing.assert_close(got["v"], torch.full((1, 1, 4, 8), 3.0))
 

@@ -149,7 +149,7 @@ def test_merging_rows_that_see_nothing():
         "outputs": torch.full((2, 1, 1, 1, 3), math.nan),
         "lses": torch.full((2, 1, 1, 1), -math.inf),
     }
-    got = results(ks.merge_attention, parts, upstream=parts["outputs"][0])
+    got = results(ks.merge_attention, parts, d_out=parts["outputs"][0])
     assert got.pop("lse") == -math.inf
     assert not any(x.any() for x in got.values())
 
@@ -161,7 +161,7 @@ def test_merging_a_row_that_has_only_a_sink():
         return ks.merge_attention(*zip(*parts, strict=True))[0]
 
     tensors = qkv(1, 1, 3, 3, 4) | {"sinks": torch.ones(1)}
-    got = results(merged, tensors, upstream=torch.full((1, 1, 3, 4), math.nan))
+    got = results(merged, tensors, d_out=torch.full((1, 1, 3, 4), math.nan))
     assert not any(x.any() for x in got.values())
 
 

@@ -8,11 +8,9 @@ from keyspan.functional import repeats
 from tests.support import qkv, random_call, results, same_bits
 
 
-def assert_as_the_operator(tensors, upstream=None, **options):
-    got = results(ks.attention, tensors, upstream, **options)
-    want = results(
-        ks.attention, tensors, upstream, dropout=0, **options
-    )  # not a float: the long way
+def assert_as_the_operator(tensors, d_out=None, **options):
+    got = results(ks.attention, tensors, d_out, **options)
+    want = results(ks.attention, tensors, d_out, dropout=0, **options)  # not a float: the long way
     for name, x in want.items():
         assert same_bits(got[name], x), name
         assert got[name].stride() == x.stride(), name
@@ -40,8 +38,8 @@ def test_it_is_taken_and_checks_each_mask():
 
 def test_the_gradient_of_the_output_may_change_its_layout():
     tensors = qkv(2, 2, 20, 20, 8)
-    for upstream in torch.randn(2, 2, 20, 8), torch.randn(2, 2, 8, 20).mT, torch.ones(()):
-        assert_as_the_operator(tensors, upstream.expand(2, 2, 20, 8), mask=ks.causal(20))
+    for d_out in torch.randn(2, 2, 20, 8), torch.randn(2, 2, 8, 20).mT, torch.ones(()):
+        assert_as_the_operator(tensors, d_out.expand(2, 2, 20, 8), mask=ks.causal(20))
 
 
 def test_saved_tensors_may_come_back_in_another_layout():

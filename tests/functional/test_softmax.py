@@ -56,14 +56,14 @@ def test_random_calls(seed, dtype):
     )
     scores = (3 * torch.randn(shape)).to(dtype).masked_fill(~allowed, math.nan)
     scores = rng.choice([scores, scores.mT.contiguous().mT])
-    upstream = torch.randn(shape).to(dtype).masked_fill(~allowed, math.nan)
+    d_out = torch.randn(shape).to(dtype).masked_fill(~allowed, math.nan)
 
     def dense(scores):
         weights = torch.where(allowed, scores, -1e300).softmax(-1)
         return torch.where(allowed, weights, 0)
 
-    got = results(ks.masked_softmax, {"scores": scores}, upstream, mask=mask)
-    want = results(dense, {"scores": scores.double()}, upstream)
+    got = results(ks.masked_softmax, {"scores": scores}, d_out, mask=mask)
+    want = results(dense, {"scores": scores.double()}, d_out)
     for name, value in got.items():
         assert value.dtype == dtype
         assert not (value * ~allowed).any()

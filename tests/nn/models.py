@@ -56,8 +56,8 @@ def gradients(out, *sources):
     for source in sources:
         named = dict(source.named_parameters()) if isinstance(source, nn.Module) else {"": source}
         leaves += [named[name] for name in sorted(named)]
-    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
-    return torch.autograd.grad(out, leaves, upstream)
+    d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
+    return torch.autograd.grad(out, leaves, d_out)
 
 
 def in_steps(model, x, sizes, memory=None, mask=None, memory_mask=None, cache=None, positions=None):

@@ -109,15 +109,15 @@ def test_common_masks_are_right_and_let_no_nan_change_a_bit(platform, name):
 
     allowed = mask.to_dense()[:, 0].expand(len(tensors["q"]), -1, -1)
     row, key = allowed.shape[1] // 2, 18
-    upstream = torch.randn_like(tensors["q"])
-    clean = results(attend, tensors, upstream, mask=mask)
-    for spoiled in ("q", "k", "v", "upstream"):
-        is_row = spoiled in ("q", "upstream")
-        given = tensors | {"upstream": upstream}
+    d_out = torch.randn_like(tensors["q"])
+    clean = results(attend, tensors, d_out, mask=mask)
+    for spoiled in ("q", "k", "v", "d_out"):
+        is_row = spoiled in ("q", "d_out")
+        given = tensors | {"d_out": d_out}
         given[spoiled] = given[spoiled].index_fill(
             2, torch.tensor(row if is_row else key), math.nan
         )
-        flowing = given.pop("upstream")
+        flowing = given.pop("d_out")
         got = results(attend, given, flowing, mask=mask)
         touched = allowed[:, row] if is_row else allowed[:, :, key]
         for result in ("k", "v") if is_row else ("out", "q"):

@@ -42,12 +42,12 @@ def test_a_sequence_gives_the_same_bits_in_any_batch_and_from_any_form_of_mask(
     threads, q_len, kv_len
 ):
     threads(3)
-    tensors, upstream = qkv(3, 2, q_len, kv_len, 24, kv_heads=1), torch.randn(3, 2, q_len, 24)
+    tensors, d_out = qkv(3, 2, q_len, kv_len, 24, kv_heads=1), torch.randn(3, 2, q_len, 24)
     mask = ks.causal(q_len, kv_len) & ks.padding(torch.rand(3, kv_len) < 0.98, q_len)
-    together = results(ks.attention, tensors, upstream, mask=mask)
+    together = results(ks.attention, tensors, d_out, mask=mask)
     alone = {name: x[1:2] for name, x in tensors.items()}
     for own in (mask[1], mask[1].to_dense(), mask[1].to_dense().repeat(1, 2, 1, 1)):
-        got = results(ks.attention, alone, upstream[1:2], mask=own)
+        got = results(ks.attention, alone, d_out[1:2], mask=own)
         assert all(same_bits(got[name], together[name][1:2]) for name in got)
 
 
@@ -125,11 +125,11 @@ for seed in range(160):
     tensors, options = random_call(seed, dtype, (1, 5, 13, 64, 75, 131), (1, 7, 16, 33, 64, 100))
     if isinstance(options["mask"], torch.Tensor):
         options["mask"] = fence(options["mask"])
-    upstream = fence(torch.randn(*tensors["q"].shape[:3], tensors["v"].shape[3]).to(dtype))
-    got = results(ks.attention, {n: fence(x) for n, x in tensors.items()}, upstream, **options)
+    d_out = fence(torch.randn(*tensors["q"].shape[:3], tensors["v"].shape[3]).to(dtype))
+    got = results(ks.attention, {n: fence(x) for n, x in tensors.items()}, d_out, **options)
     assert all(x.isfinite().all() for name, x in got.items() if name != "lse"), seed
-    mask = random_mask(random.Random(seed), *upstream.shape)
-    got = results(ks.masked_softmax, {"scores": upstream}, upstream, mask=mask)
+    mask = random_mask(random.Random(seed), *d_out.shape)
+    got = results(ks.masked_softmax, {"scores": d_out}, d_out, mask=mask)
     assert all(x.isfinite().all() for x in got.values()), seed
 print("done")
 """
@@ -242,13 +242,13 @@ def test_long_sums_stay_within_twice_pytorchs_error(batch, heads, q_len, kv_len,
     tensors = qkv(batch, heads, q_len, kv_len, 16, kv_heads=1)
     tensors["v"] += 1
     tensors |= {"bias": torch.randn(bias)} if bias else {}
-    upstream = torch.randn(batch, heads, q_len, 16) + (q_len > 1)
+    d_out = torch.randn(batch, heads, q_len, 16) + (q_len > 1)
 
     def pytorch(q, k, v, bias=None):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
 
-    exact = results(pytorch, {name: x.double() for name, x in tensors.items()}, upstream)
-    theirs, ours = (results(attend, tensors, upstream) for attend in (pytorch, ks.attention))
+    exact = results(pytorch, {name: x.double() for name, x in tensors.items()}, d_out)
+    theirs, ours = (results(attend, tensors, d_out) for attend in (pytorch, ks.attention))
     for name, value in exact.items():
         assert (ours[name] - value).norm() <= 2 * (theirs[name] - value).norm(), name
 
