@@ -2,10 +2,12 @@
 
 Each file uses only those below it in this list.
 
+    repeat                      running a small call again on other tensors of the same layout
     calls                       the entry points: cut a call into tasks and launch its kernel
     forward, decode             the kernels of the forward pass
     backward_tasks, backward    the kernel of the backward pass: its tasks, and one tile of those
     softmax                     the kernel of `masked_softmax`
+    score_mod/                  compiling a score function into a pass that the kernels call
     tiles                       the matrix products of a tile that both passes share
     scores                      what changes a block's scores, and the derivative of that
     sums                        where results are summed over blocks, without losing accuracy

@@ -11,8 +11,9 @@ head of keys, with all the tiles that use it. With few, each head is cut into *p
 A block whose queries and keys belong to two parts is thus computed twice, and no block more often.
 
 Attention sinks and class tokens are the first keys, and every tile sees them. Their owner would
-have to visit all tiles while the other threads wait. So the first `DEFERRED_KEYS` keys are in no
-part. The owner of a tile's queries sets their terms aside, and the last part to end adds them up.
+have to visit all tiles while the other threads wait. So with many parts, the first `DEFERRED_KEYS`
+keys are in none. The owner of a tile's queries sets their terms aside, and the last part to end
+adds them up.
 
 Each key gets its terms in the order of the tiles, however the work is cut. The bits therefore do
 not depend on the number of threads.
@@ -61,6 +62,7 @@ _LAST_TASKS = 4  # for each thread. A thread takes one of these only when it is 
 # Short parts share more blocks, which are then computed twice.
 _LEAST_PART_KEYS = 2 * BLOCK_KEYS
 _LONG_PART_KEYS = 16 * BLOCK_KEYS  # from here on that matters less than an even load
+_FEW_PARTS = 8  # with no more than these, the first keys' owner holds the others up little
 
 
 def cut_into_tasks(
@@ -86,7 +88,7 @@ def cut_into_tasks(
     tiles_per_head = math.ceil(sizes.q_len / TILE)
     tiles_per_key = key_sequences * (sizes.heads // sizes.kv_heads) * tiles_per_head
     # Deferring pays for a long sequence in many parts. It does not cover the bias's gradient.
-    defers = parts > 2 and tiles_per_head > CARRY_EVERY and not d_bias_shape
+    defers = parts > _FEW_PARTS and tiles_per_head > CARRY_EVERY and not d_bias_shape
     return BackwardTasks(
         task_sequences=task_sequences,
         task_kv_heads=task_kv_heads,
