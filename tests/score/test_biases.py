@@ -44,3 +44,23 @@ def test_16_bit_slopes_do_not_round_the_distance():
 def test_what_could_be_misread_is_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "message"),
+    [
+        (ks.alibi([1, 2, 3, 4], 1, 9), r"slopes has shape \(4,\), but q has 3 heads"),
+        (ks.relative_bias(torch.ones(5, 3), 1, 9), r"table has shape \(5, 3\), but q has 3 heads"),
+        (ks.alibi([1, 2, 3], 1, 9, offset=[1, 2, 3]), "3 offsets, but q has 2 sequences"),
+        (ks.alibi([1, 2, 3], 9), "built for 9 queries and 9 keys, but the call has 1 and 9"),
+    ],
+)
+def test_a_function_for_another_call_is_refused(score_mod, message):
+    with pytest.raises(ValueError, match=message):
+        ks.attention(**qkv(2, 3, 1, 9, 8), score_mod=score_mod)
+
+
+def test_a_function_serves_every_length_at_which_the_queries_sit_alike():
+    tensors = qkv(2, 3, 5, 5, 8)
+    outs = [ks.attention(**tensors, score_mod=ks.alibi([1, 2, 3], n)) for n in (5, 100)]
+    assert torch.equal(*outs)

@@ -137,3 +137,34 @@ def test_onnx_runtime_runs_it_and_raises_out_of_range():
     assert_close(program(*given, buckets)[0], model(*given, buckets))
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         program(*given, buckets + 1)
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    q, table = torch.randn(1, 2, 5, 8), torch.randn(2, 5)
+    table.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="A tensor that score_mod reads needs 40 bytes"):
+        ks.attention(q, q, q, score_mod=lambda score, b, h, i, j: score + table[h, j])
+
+
+def test_tensors_from_inference_mode_can_be_used_in_training():
+    def gradient(inference):
+        with torch.inference_mode(inference):
+            options = {"bias": torch.eye(5)[None, None], "sinks": torch.ones(2)}
+            options["score_mod"] = ks.alibi(torch.tensor([0.5, 1]), 5, offset=[1])
+        return torch.autograd.grad(ks.attention(q, q, q, **options).square().sum(), q)[0]
+
+    q = torch.randn(1, 2, 5, 8, requires_grad=True)
+    assert torch.equal(gradient(True), gradient(False))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_jit_trace_is_refused():
+    alibi = ks.alibi([1.0], 5)
+    with pytest.raises(ValueError, match="cannot record a score_mod"):
+        torch.jit.trace(lambda q: ks.attention(q, q, q, score_mod=alibi), torch.randn(1, 1, 5, 8))
+
+
+def test_an_index_into_a_numpy_array_is_refused():
+    q, slopes = torch.randn(1, 2, 5, 8), torch.ones(2).numpy()
+    with pytest.raises(ValueError, match="Make the array a tensor"):
+        ks.attention(q, q, q, score_mod=lambda score, b, h, i, j: score + slopes[h])

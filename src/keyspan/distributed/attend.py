@@ -12,6 +12,7 @@ from keyspan.distributed.agreement import agreement
 from keyspan.distributed.exchange import FetchKeys, Replicated, at_least_float32
 from keyspan.distributed.layout import Layout, outside_graph, summarize
 from keyspan.functional.attention import attention as local_attention
+from keyspan.score.biases import PositionBias
 from keyspan.score.tracing import ScoreFunction, trace
 
 
@@ -52,6 +53,8 @@ def attention(
         facts.update(
             scale=_comparable(scale), softcap=_comparable(softcap), sinks=_comparable(sinks)
         )
+        if isinstance(score_mod, PositionBias):
+            score_mod.check_fits((*q.shape[:2], *layout.mask.shape[2:]))
         facts.update(score_mod=_summarize_function(score_mod, q))
     transfers = layout._shared_transfers if len(k) == 1 else layout._transfers
     k = FetchKeys.apply(k.to(dtype), transfers)

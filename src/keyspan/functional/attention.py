@@ -17,9 +17,10 @@ from keyspan.functional.softmax import masked_softmax
 from keyspan.mask.core import Mask, operand_of
 from keyspan.mask.limits import check_cells
 from keyspan.mask.spans import Shape
+from keyspan.score.biases import PositionBias
 from keyspan.score.evaluation import widest_float
 from keyspan.score.tracing import ScoreFunction, trace
-from keyspan.torch_internals import is_traced
+from keyspan.torch_internals import is_jit_tracing, is_traced
 
 _USE_BIAS = "For numbers to add to the scores, use bias=."
 
@@ -171,6 +172,10 @@ def _with_score_mod(
     sharding: sharded.Sharding | None = None,
 ) -> Problem:
     """Return `problem` with `function`, traced for scores of `dtype`."""
+    if is_jit_tracing():
+        raise ValueError("torch.jit.trace cannot record a score_mod. Use torch.export.export.")
+    if isinstance(function, PositionBias):
+        function.check_fits((*problem.q.shape[:3], problem.k.shape[2]))
     bias = problem.bias
     # Under torch.vmap a tensor does not say whether it needs a gradient.
     if bias is not None and bias.shape[3] == 1 and (bias.requires_grad or is_traced()):
@@ -182,7 +187,7 @@ def _with_score_mod(
     return problem._replace(
         bias=bias,
         score_record=traced.record,
-        score_tensors=traced.tensors,
+        score_tensors=[checks.read_captured(x) for x in traced.tensors],
         score_floats=traced.floats,
         score_ints=traced.ints,
     )

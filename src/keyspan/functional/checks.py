@@ -211,7 +211,14 @@ def read_addend(name: str, x: Tensor, q: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         x = autocast(x)
     _check_like_q(name, x, q, other_dtype=sum_dtype(q.dtype))
-    return x
+    return _savable(x)
+
+
+def read_captured(x: Tensor) -> Tensor:
+    """Return a tensor that a score function reads, fit for a kernel and for autograd."""
+    if not torch_internals.is_traced():
+        check_storage("A tensor that score_mod reads", x)
+    return _savable(x)
 
 
 def _finite_number(name: str, value: Any) -> float:

@@ -3,7 +3,7 @@
 Query `i` sits at position `i + offset`, as in the mask builders.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,66 @@ from keyspan.mask.arguments import Ints, as_tensor, integers, sequences, sizes
 from keyspan.score.tracing import ScoreFunction
 
 
+class PositionBias:
+    """A score function that has weights for each head, and knows where the queries sit."""
+
+    def __init__(
+        self, name: str, weights: Tensor, q_len: int, kv_len: int | None, offset: Ints | None
+    ) -> None:
+        self.name, self.weights = name, weights
+        self.q_len, self.kv_len = sizes(q_len, kv_len)
+        self.offsets = None if offset is None else integers("offset", offset, -(2**60), 2**60)
+        self.sequences = 1 if self.offsets is None else sequences("offset", self.offsets)
+
+    def distance(self, batch: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        """Return how far a key is after its query."""
+        if self.offsets is None:
+            return kv_idx - (q_idx + (self.kv_len - self.q_len))
+        if self.sequences == 1:
+            return kv_idx - (q_idx + self.offsets.reshape(()))
+        return kv_idx - (q_idx + self.offsets.to(batch.device)[batch])
+
+    def check_fits(self, shape: Sequence[int]) -> None:
+        """Refuse scores of a `shape` that this was not built for."""
+        batch, heads, q_len, kv_len = shape
+        if self.weights.shape[0] != heads:
+            raise ValueError(
+                f"{self.name} has shape {tuple(self.weights.shape)}, but q has {heads} heads. "
+                "Give its first axis one entry for each query head."
+            )
+        if self.sequences != 1 and self.sequences != batch:
+            raise ValueError(
+                f"score_mod has {self.sequences} offsets, but q has {batch} sequences. "
+                "Pass one offset, or one per sequence."
+            )
+        if self.offsets is None and self.kv_len - self.q_len != kv_len - q_len:
+            raise ValueError(
+                f"score_mod was built for {self.q_len} queries and {self.kv_len} keys, but the "
+                f"call has {q_len} and {kv_len}, counting cached tokens. Build it with those, or "
+                "say with offset= where the queries sit."
+            )
+
+
+class _Alibi(PositionBias):
+    def __call__(
+        self, score: Tensor, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor
+    ) -> Tensor:
+        slope = self.weights.to(score.device, score.dtype)[head]
+        return score - slope * self.distance(batch, q_idx, kv_idx).abs()
+
+
+class _RelativeBias(PositionBias):
+    def __call__(
+        self, score: Tensor, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor
+    ) -> Tensor:
+        reach = self.weights.shape[1] // 2
+        place = self.distance(batch, q_idx, kv_idx).clamp(-reach, reach) + reach
+        return score + self.weights.to(score.device, score.dtype)[head, place]
+
+
 def _weights(name: str, values: Any, ndim: int, shape: str) -> Tensor:
+    if isinstance(values, torch.nn.Module):
+        raise TypeError(f"{name} is a {type(values).__name__}. Pass its weights, as {shape}.")
     # Through NumPy, Python's floats keep all their digits.
     weights = as_tensor(name, values)
     if weights.dtype == torch.bool or weights.is_complex():
@@ -21,17 +80,6 @@ def _weights(name: str, values: Any, ndim: int, shape: str) -> Tensor:
     if weights.ndim != ndim:
         raise ValueError(f"{name} has shape {tuple(weights.shape)}. Pass it as {shape}.")
     return weights
-
-
-def _distance(q_len: int, kv_len: int | None, offset: Ints | None) -> Callable[..., Tensor]:
-    """The function of `(batch, q_idx, kv_idx)` that says how far a key is after its query."""
-    q_len, kv_len = sizes(q_len, kv_len)
-    if offset is None:
-        return lambda batch, q_idx, kv_idx: kv_idx - (q_idx + (kv_len - q_len))
-    offsets = integers("offset", offset, -(2**60), 2**60)
-    if sequences("offset", offsets) == 1:
-        return lambda batch, q_idx, kv_idx: kv_idx - (q_idx + offsets.reshape(()))
-    return lambda batch, q_idx, kv_idx: kv_idx - (q_idx + offsets.to(batch.device)[batch])
 
 
 def alibi(
@@ -51,14 +99,7 @@ def alibi(
             [-0.5000,  0.0000, -0.5000],
             [-1.0000, -0.5000,  0.0000]])
     """
-    weights = _weights("slopes", slopes, 1, "(heads,)")
-    distance = _distance(q_len, kv_len, offset)
-
-    def score_mod(score: Tensor, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
-        slope = weights.to(score.device, score.dtype)[head]
-        return score - slope * distance(batch, q_idx, kv_idx).abs()
-
-    return score_mod
+    return _Alibi("slopes", _weights("slopes", slopes, 1, "(heads,)"), q_len, kv_len, offset)
 
 
 def relative_bias(
@@ -84,11 +125,4 @@ def relative_bias(
             f"table has shape {tuple(weights.shape)}, so no entry is the middle one. "
             "Pass (heads, 2r + 1), for the distances from -r to r."
         )
-    reach = weights.shape[1] // 2
-    distance = _distance(q_len, kv_len, offset)
-
-    def score_mod(score: Tensor, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
-        place = distance(batch, q_idx, kv_idx).clamp(-reach, reach) + reach
-        return score + weights.to(score.device, score.dtype)[head, place]
-
-    return score_mod
+    return _RelativeBias("table", weights, q_len, kv_len, offset)

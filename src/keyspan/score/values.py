@@ -85,6 +85,9 @@ class StandIn:
     def __iter__(self) -> NoReturn:
         refuse("iteration")
 
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        refuse("a cell's value in NumPy", "Make the array a tensor with torch.as_tensor.")
+
 
 def _define_operator(name: str) -> None:
     setattr(StandIn, name, lambda *operands: operands[0].trace.call(name, operands, {}))
