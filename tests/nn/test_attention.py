@@ -97,3 +97,22 @@ def test_a_compiled_model_records():
 def test_a_model_with_nothing_to_record_is_refused():
     with pytest.raises(ValueError, match="from_torch"), record_weights(nn.MultiheadAttention(4, 2)):
         pass
+
+
+@pytest.mark.parametrize("scored", [False, True])
+def test_a_checkpoint_that_was_recorded_has_the_same_gradients(scored):
+    layer, x = ks.nn.DecoderLayer(8, 2, 16), torch.randn(2, 5, 8)
+    slopes = torch.rand(2, requires_grad=True)
+    options = {"mask": ks.valid_lengths([5, 3], 5, rows=True)}
+    options["score_mod"] = ks.alibi(slopes, 5) if scored else None
+    with record_weights(layer):
+        out = checkpoint(layer, x, use_reentrant=False, **options)
+    trained = [layer.self_attn.in_proj_weight, slopes][: 1 + scored]
+    expected = torch.autograd.grad(layer(x, **options).sin().sum(), trained)
+    torch.testing.assert_close(torch.autograd.grad(out.sin().sum(), trained), expected)
+
+
+def test_recording_under_vmap_is_refused():
+    module = MultiheadAttention(8, 2)
+    with record_weights(module), pytest.raises(ValueError, match="out of vmap"):
+        torch.vmap(module)(torch.randn(3, 1, 5, 8))

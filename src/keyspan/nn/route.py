@@ -175,7 +175,7 @@ class Route(Mask):
         """
         if self.packed_mask is not None:
             if weights is not None:
-                weights.append(self._weights(q, self.keys.scatter(k).transpose(1, 2)))
+                weights.append(self._weights(q, self.keys.scatter(k.detach()).transpose(1, 2)))
             # Where only one side is gathered, the other still has its batch axis.
             row_q, row_k, row_v = (x.flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
             out = attention(row_q, row_k, row_v, self.packed_mask, dropout=dropout)
@@ -192,8 +192,12 @@ class Route(Mask):
         return self.queries.gather(out.transpose(1, 2))
 
     def _weights(self, q: Tensor, k: Tensor) -> Tensor:
-        q = self.queries.scatter(q.detach()).transpose(1, 2)
-        return attention_weights(q, k.detach(), self.mask, score_mod=self.score_mod).detach()
+        if torch_internals.is_under("Vmap"):
+            raise ValueError("record_weights cannot take weights out of vmap. Pass a batch.")
+        # Autograd must save nothing here, since a checkpoint's recomputation does not record.
+        with torch.no_grad():
+            q = self.queries.scatter(q.detach()).transpose(1, 2)
+            return attention_weights(q, k.detach(), self.mask, score_mod=self.score_mod).detach()
 
 
 def _array(tokens: Tokens) -> np.ndarray:
