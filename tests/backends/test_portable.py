@@ -12,6 +12,7 @@ from keyspan.backends import portable
 from keyspan.backends.contract import Gradients, Problem, Result, ResultGradient
 from keyspan.backends.partition import BlockCosts
 from keyspan.backends.portable import backward, forward
+from keyspan.mask import spans
 from keyspan.mask.core import spans_of
 from tests.support import assert_matches_reference, qkv, random_call, results, same_bits
 
@@ -126,3 +127,13 @@ def test_blocks_are_few_and_bounded_and_follow_the_visible_cells(batch, build):
     assert visible <= watch.products / (7 * 2) <= 1.5 * visible  # 7 products, of dim 2
     assert watch.calls.count("bmm") / 7 <= visible / portable.CPU_COSTS.call
     assert watch.largest <= 4 * portable.CPU_COSTS.most
+
+
+@pytest.mark.parametrize("backend", ["portable", "sdpa"])
+def test_holes_under_a_window_are_cut_into_blocks_without_listing_their_spans(backend):
+    mask = ks.padding(torch.rand(2, 200) < 0.6) & ks.window(200, left=90, right=0)
+    assert isinstance(spans_of(mask), spans.Clipped)
+    assert_matches_reference(
+        functools.partial(ks.attention, backend=backend), qkv(2, 2, 200, 200, 8), mask=mask
+    )
+    assert spans.listed not in spans_of(mask)._derived

@@ -11,6 +11,7 @@ MASKS = {
     "one span a row": lambda: ks.causal(9) & ks.valid_lengths([4, 0, 9], 9),
     "several spans": lambda: ks.Mask.from_dense(torch.rand(2, 3, 7, 5) < 0.4),
     "shared rows": lambda: ks.padding(torch.rand(2, 60) < 0.5, 40),
+    "clipped rows": lambda: ks.padding(torch.rand(2, 60) < 0.5) & ks.causal(60),
     "no keys": lambda: ks.causal(3, 0),
 }
 

@@ -177,3 +177,43 @@ PADDED = ks.valid_lengths([3, 2], 3, rows=True)
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("rows", [False, True])
+def test_holes_under_a_causal_mask_stay_linear_in_the_length(rows):
+    def holes(length):
+        keep = torch.arange(length) % torch.tensor([[5], [3]]) != 1
+        return keep, ks.padding(keep, rows=rows) & ks.causal(length)
+
+    keep, mask = holes(100)
+    real = keep | (not rows)
+    blocks = [cells[0][own][:, own] for cells, own in zip(mask.to_dense(), real, strict=True)]
+    assert torch.equal(ks.pack(mask).mask.to_dense()[0, 0], torch.block_diag(*blocks))
+    assert ks.pack(holes(2**16)[1]).mask.nbytes < 2**22
+
+
+class PackedSum(torch.nn.Module):
+    def forward(self, x, ids):
+        packing = ks.pack(ks.padding(ids != 0, rows=True) & ks.causal(3), ids)
+        own_key = packing.pack_mask(ks.window(3, left=0, right=0))
+        return (packing.gather(x) * own_key.row_counts()[0]).sum()
+
+
+def test_packing_works_under_grad_and_jvp():
+    x, ids = torch.randn(2, 3), torch.tensor([[7, 8, 0], [7, 9, 1]])
+    assert torch.func.grad(PackedSum())(x, ids).sum() == 4
+    assert torch.func.jvp(lambda x: PackedSum()(x, ids + 0), (x,), (torch.ones(2, 3),))[1] == 4
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda x, ids: torch.export.export(PackedSum(), (x, ids)),
+        lambda x, ids: torch.vmap(PackedSum())(x[None], ids[None]),
+        lambda x, ids: torch.jit.trace(lambda ids: ks.pack(ks.causal(3), ids).gather(x), ids),
+    ],
+)
+def test_a_tool_that_would_keep_or_hide_the_ids_is_refused(tool):
+    with pytest.raises(ValueError, match="Pack outside"):
+        tool(torch.randn(2, 3), torch.tensor([[7, 8, 0], [7, 9, 1]]))

@@ -18,7 +18,7 @@ from keyspan.backends.upload import upload_once
 from keyspan.mask import spans
 from keyspan.mask.spans import Array, Spans
 from keyspan.mask.spans.line import concatenated_ranges, merged
-from keyspan.mask.spans.store import from_rows
+from keyspan.mask.spans.store import cut_out, from_rows
 
 _TILE = 64  # rows are cut at multiples of this
 _GATHER_BELOW = 0.8  # keys are gathered if they fill less than this share of their range
@@ -152,6 +152,14 @@ def _keys_by_tile(mask: Spans) -> Spans:
         pairs = np.unique(tile_of_row * mask.pool.rows + mask.index)
         tile_of_row, index = np.divmod(pairs, mask.pool.rows)
         mask = spans.listed(from_rows((1, 1, len(index), kv_len), mask.pool, index))
+    elif isinstance(mask, spans.Clipped):  # the same, cut to all that the tile's rows reach of it
+        pool, bounds = mask.unclipped.pool, mask.bounds
+        names = tile_of_row * pool.rows + mask.unclipped.index
+        pairs, pair_of_row = np.unique(names, return_inverse=True)
+        origins = pair_of_row * (kv_len + 1)
+        reach = merged((1, 1, len(pairs), kv_len), origins + bounds.starts, origins + bounds.ends)
+        tile_of_row, index = np.divmod(pairs, pool.rows)
+        mask = cut_out(reach, pool, index)
     origins = tile_of_row[mask.owners()] * (kv_len + 1)
     return merged((batch, 1, tiles, kv_len), origins + mask.starts, origins + mask.ends)
 

@@ -45,6 +45,8 @@ def dense(mask: Spans | Tensor, device: torch.device) -> Tensor:
 def dense_on_device(mask: Spans, device: torch.device) -> Tensor:
     """Compute the cells of `mask` on `device`, from a copy of its spans that is kept there."""
     kv_len = mask.shape[3]
+    if isinstance(mask, spans.Clipped):
+        return dense_on_device(mask.unclipped, device) & dense_on_device(mask.bounds, device)
     if isinstance(mask, spans.Shared) and mask.pool.rows <= mask.rows:
         index = upload_once(mask, "index", device, lambda: mask.index)
         return dense_on_device(mask.pool, device).flatten(0, 2)[index].view(mask.shape)

@@ -18,13 +18,19 @@ from torch import Tensor
 
 from keyspan.mask import spans
 from keyspan.mask.arguments import Ints, as_tensor, integer_array
-from keyspan.mask.core import Mask, fits, spans_of
+from keyspan.mask.core import Mask, fits, operand_of, spans_of
 from keyspan.mask.encoding import encode
 from keyspan.mask.limits import check_shape, check_spans
-from keyspan.mask.spans import Array, Shared, Spans
+from keyspan.mask.spans import Array, Clipped, Shared, Spans
 from keyspan.mask.spans.line import concatenated_ranges, from_line, merged
 from keyspan.mask.spans.store import from_rows
-from keyspan.torch_internals import is_compiling, is_under
+from keyspan.torch_internals import (
+    are_func_transforms_active,
+    hides_values,
+    is_compiling,
+    is_under,
+    without_func_transforms,
+)
 
 
 def pack(mask: Mask, ids: Ints | None = None) -> "Packing":
@@ -49,9 +55,23 @@ def pack(mask: Mask, ids: Ints | None = None) -> "Packing":
     ■ ■ · ■ ·
     · · · · ■
     """
-    if is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(pack, reason="ks.pack reads the mask's values")(mask, ids)
-    return Packing([mask], ids)
+    if hides_values():
+        raise ValueError(
+            "ks.pack reads the values of the mask and the ids, so it cannot run under "
+            "torch.export, torch.jit.trace or vmap. Pack outside, and pass the packed row in."
+        )
+    if not (are_func_transforms_active() and isinstance(mask, Mask)):
+        return Packing([mask], ids)
+    with without_func_transforms():
+        ids = torch.func.debug_unwrap(ids) if isinstance(ids, Tensor) else ids
+        return Packing([_unwrapped(mask)], ids)
+
+
+def _unwrapped(mask: Mask) -> Mask:
+    """Return `mask` without the wrapper that `torch.func.grad` and `jvp` put on its spans."""
+    return Mask(torch.func.debug_unwrap(operand_of(mask)), mask.shape, mask.device)
 
 
 class Packing:
@@ -129,6 +149,12 @@ class Packing:
         _square_length(mask)
         if mask in self._packed_masks:
             return self._packed_masks[mask]
+        if not are_func_transforms_active() or hides_values():
+            return self._carry(mask)
+        with without_func_transforms():
+            return self._carry(_unwrapped(mask))
+
+    def _carry(self, mask: Mask) -> Mask:
         rows = self._without_padding(mask)
         if self._sharing is not None and not _agrees(rows, self._sharing, self._real.sum(1)):
             raise ValueError(
@@ -238,6 +264,10 @@ def end_to_end(mask: Spans, queries: Array, keys: Array) -> Spans:
 
     `queries` is `(batch, q_len)` bools, and `keys` is `(batch, kv_len)`.
     """
+    if isinstance(mask, Clipped):  # its rows share their spans only before they are cut
+        unclipped = end_to_end(mask.unclipped, queries, keys)
+        bounds = end_to_end(mask.bounds, queries, keys)
+        return spans.intersection(unclipped, bounds, bounds.shape)
     batch, heads, q_len, kv_len = mask.shape
     keys_before = np.zeros(keys.size + 1, np.int64)
     keys.cumsum(out=keys_before[1:])
@@ -285,6 +315,8 @@ class _PrefixSharing(NamedTuple):
 
 def hides_future(rows: Spans) -> bool:
     """Return whether no row of a square mask sees a key after its own."""
+    if isinstance(rows, Clipped) and hides_future(rows.bounds):
+        return True
     source = rows.pool if isinstance(rows, Shared) else rows
     last_ends = source.ends[source.first[1:] - 1]
     if isinstance(rows, Shared):
