@@ -199,3 +199,18 @@ def test_an_exported_program_refuses_forward_mode():
     run = exported(Model(bool_tensor), (x, keep), None)
     with pytest.raises(RuntimeError, match="no forward mode"):
         torch.func.jvp(lambda x: run(x, keep), (x,), (x,))
+
+
+def test_a_page_table_has_a_dynamic_batch():
+    class Step(torch.nn.Module):
+        def forward(self, q, pool, table, lengths):
+            return ks.attention(q, pool, pool, ks.paged(table, lengths, 1, 8, page_size=2))
+
+    def inputs(batch):
+        table = torch.rand(batch, 4).argsort(1)
+        return torch.randn(batch, 2, 1, 4), torch.randn(1, 2, 8, 4), table, torch.arange(batch)
+
+    batch = {0: torch.export.Dim("batch")}
+    program = torch.export.export(Step(), inputs(3), dynamic_shapes=[batch, None, batch, batch])
+    other = inputs(7)
+    torch.testing.assert_close(program.module()(*other), Step()(*other))

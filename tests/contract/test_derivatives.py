@@ -114,3 +114,20 @@ def test_allowing_for_a_second_derivative_keeps_the_first_one(attend):
         for keep in (False, True)
     )
     assert all(same_bits(a + 0, b.detach() + 0) for a, b in zip(plain, kept, strict=True))
+
+
+@pytest.mark.parametrize("kv_batch", [1, 2])
+def test_vectorized_jacobians_and_hessians(attend, kv_batch):
+    q, k, v = qkv(2, 2, 3, 3, 4).values()
+    mask = ks.causal(3) & ks.valid_lengths([2, 0], 3)
+
+    def derivatives(attention, mask, vectorize):
+        def loss(x):
+            out = attention(q * x[0], k[:kv_batch] * x[1], v[:kv_batch] * x[0], mask)
+            return out.float().sin().sum()
+
+        ways = torch.autograd.functional.jacobian, torch.autograd.functional.hessian
+        return [way(loss, torch.ones(2), vectorize=vectorize) for way in ways]
+
+    expected = derivatives(ks.attention, mask.to_dense(), vectorize=False)
+    torch.testing.assert_close(derivatives(attend, mask, True), expected, atol=1e-4, rtol=1e-4)

@@ -20,7 +20,10 @@ from keyspan import torch_internals
 def matmul(x: Tensor, y: Tensor) -> Tensor:
     """Return `x @ y`. A `y` that all sequences share is not copied for each, as `@` would."""
     if x.ndim == 4 and y.shape[0] < x.shape[0]:
-        return torch.einsum("bhij,hjk->bhik", x, y[0])
+        # Not `einsum` or `flatten`, for which `is_grads_batched` has no rule.
+        batch, heads, rows, inner = x.shape
+        product = x.transpose(0, 1).reshape(1, heads, batch * rows, inner) @ y
+        return product.view(heads, batch, rows, y.shape[3]).transpose(0, 1)
     return x @ y
 
 

@@ -222,6 +222,11 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[2:]
+        if torch_internals.is_batch_of_gradients(d_out):
+            # `is_grads_batched` lacks rules for operators that the kernel's backward pass uses.
+            places = [place for place, need in enumerate(needed) if need]
+            gradients = _first_derivative(ctx.constants, places, d_out, None, *ctx.saved_tensors)
+            return None, None, *_placed([None] * len(needed), places, gradients)
         if not torch.is_grad_enabled():
             return None, d_out, *[None] * len(needed)
         tensors = ctx.saved_tensors

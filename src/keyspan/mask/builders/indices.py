@@ -49,7 +49,7 @@ def varlen(cu_q: Ints, cu_k: Ints | None = None, *, causal: bool = False) -> Mas
 def _read_totals(name: str, value: Ints, most: int) -> tuple[Tensor, int]:
     """Return running totals as a tensor, and the last of them, which may be at most `most`."""
     totals = as_tensor(name, value)
-    if totals.ndim != 1 or not len(totals):
+    if totals.ndim != 1 or totals.shape[0] == 0:
         raise ValueError(
             f"{name} has shape {tuple(totals.shape)}. Pass a vector of running totals from 0."
         )
@@ -122,7 +122,7 @@ def paged(table: Ints, lengths: Ints, q_len: int, kv_len: int, *, page_size: int
     """
     table = by_sequence("table", as_tensor("table", table))
     lengths = as_tensor("lengths", lengths)
-    if lengths.ndim > 1 or lengths.numel() != len(table):
+    if lengths.ndim > 1 or lengths.numel() != table.shape[0]:
         raise ValueError(
             f"lengths has shape {tuple(lengths.shape)} and table {tuple(table.shape)}. "
             "Pass one length for each row of the table."
