@@ -47,7 +47,7 @@ def test_a_float32_bias_may_join_16_bit_inputs(attend):
     assert_matches_reference(attend, tensors)
 
 
-def test_expanded_inputs_and_upstream(attend):
+def test_expanded_inputs_and_d_out(attend):
     tensors = {
         name: x[:1, :, :, :1].expand(2, 2, 20, 16) for name, x in qkv(2, 2, 20, 20, 16).items()
     }

@@ -171,14 +171,14 @@ FUSED = [
 
 
 @pytest.mark.parametrize("call", FUSED)
-def test_an_upstream_gradient_of_zeros_without_memory(call):
+def test_a_d_out_of_zeros_without_memory(call):
     x = torch.randn(1, 2, 4, 4, requires_grad=True)
     call(x).sgn().sum().backward()  # autograd does not allocate the gradient of `sgn`
     assert torch.equal(x.grad, torch.zeros_like(x))
 
 
 @pytest.mark.parametrize("call", FUSED)
-def test_a_batch_of_upstream_gradients(call):
+def test_a_batch_of_output_gradients(call):
     x, jacobian = torch.randn(1, 2, 4, 4), torch.autograd.functional.jacobian
     torch.testing.assert_close(jacobian(call, x, vectorize=True), jacobian(call, x))
 

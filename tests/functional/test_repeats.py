@@ -10,7 +10,7 @@ from tests.support import qkv, random_call, results, same_bits
 
 def assert_as_the_operator(tensors, d_out=None, **options):
     got = results(ks.attention, tensors, d_out, **options)
-    want = results(ks.attention, tensors, d_out, dropout=0, **options)  # not a float: the long way
+    want = results(ks.attention, tensors, d_out, dropout=0, **options)  # not a float: the operator
     for name, x in want.items():
         assert same_bits(got[name], x), name
         assert got[name].stride() == x.stride(), name

@@ -174,7 +174,7 @@ def _inv_sum(problem: Problem, result: Result) -> Tensor:
 
 
 def reciprocal_or_zero(denominator: Tensor) -> Tensor:
-    """A denominator is 0 or at least 1, so only an empty row's reciprocal is infinite."""
+    """Return `1 / denominator`, and 0 for an empty row. Any other row's is at least 1."""
     return denominator.reciprocal().nan_to_num_(nan=math.nan, posinf=0)
 
 

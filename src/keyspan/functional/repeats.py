@@ -1,4 +1,4 @@
-"""A short way for small, plain calls on the `cpu` back end, whose time is mostly spent in Python.
+"""The fast path for small, plain calls on the `cpu` back end, whose time is mostly spent in Python.
 
 A call whose `q`, `k` and `v` have the layout of an earlier call's need not be checked and laid out
 again. It runs the same kernel on the same arguments as the operator would, so it has the same bits.
@@ -24,14 +24,14 @@ from keyspan.mask.spans import Shape
 _MOST_QUERY_NUMBERS = 2**17  # past this, the kernel's time dwarfs Python's
 _MOST_LAYOUTS = 64
 
-_FORWARD = "q", "k", "v", "out", "row_max", "row_sum"
-_BACKWARD = *_FORWARD, "d_out", "inv_sum", "delta", "d_q", "d_k", "d_v"
+_FORWARD_TENSORS = "q", "k", "v", "out", "row_max", "row_sum"
+_BACKWARD_TENSORS = *_FORWARD_TENSORS, "d_out", "inv_sum", "delta", "d_q", "d_k", "d_v"
 
 _known: dict[Hashable, "Repeat"] = {}
 
 
 def find(q: Any, k: Any, v: Any, scale: Any, backend: Any) -> "Repeat | None":
-    """Return the `Repeat` for a call with no other options, or `None` if it takes the long way."""
+    """Return the `Repeat` for a call with no other options, or `None` if it needs the operator."""
     if is_under_tool() or torch_internals.is_any_autocast_enabled():
         return None
     q_layout = _layout(q)
@@ -42,7 +42,10 @@ def find(q: Any, k: Any, v: Any, scale: Any, backend: Any) -> "Repeat | None":
         return None
     key = q_layout, k_layout, v_layout, scale, torch.get_num_threads()
     repeat = _known.get(key)
-    shape = checks.read_qkv(q, k, v)[3] if repeat is None else repeat.shape
+    if repeat is None:
+        *_, shape = checks.read_qkv(q, k, v)
+    else:
+        shape = repeat.shape
     if shape[3] == 0 or choose_backend(backend, q, v) != "cpu":
         return None
     if repeat is None:
@@ -67,7 +70,7 @@ def _allocator(like: Tensor) -> Callable[[Tensor], Tensor]:
 class Repeat:
     """All about a call that follows from the layouts of `q`, `k` and `v`. It keeps no tensor.
 
-    It holds `row_max` and `row_sum` stacked, as `rows`, which saves an allocation.
+    It holds `row_max` and `row_sum` stacked, as `max_and_sum`, which saves an allocation.
     """
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, shape: Shape, scale: float) -> None:
@@ -76,9 +79,9 @@ class Repeat:
         problem = self._problem(q, k, v, None)
         result = attention_op.empty_result(problem, "cpu")
         self._new_out = _allocator(result.out)
-        self._new_rows = _allocator(result.row_max.new_empty(2, *shape[:3]))
+        self._new_max_and_sum = _allocator(result.row_max.new_empty(2, *shape[:3]))
         self._row_bytes = result.row_max.nbytes
-        self._forward = backend_module("cpu.repeat").forward(_FORWARD, problem, result)
+        self._forward = backend_module("cpu.repeat").forward(_FORWARD_TENSORS, problem, result)
         self._backward: tuple[Any, Any, Any] = None, None, None  # for the last layouts seen
         self.is_possible = self._forward.is_possible and result.out.dtype == q.dtype
 
@@ -96,42 +99,45 @@ class Repeat:
             return _Differentiable.apply(q, k, v, (operand, self))
         return self.forward(q, k, v, operand)[0]
 
-    def _addresses(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rows: Tensor) -> list[int]:
-        """Return those of `_FORWARD`."""
-        row_max = rows.data_ptr()
+    def _addresses(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, max_and_sum: Tensor
+    ) -> list[int]:
+        """Return the addresses of `_FORWARD_TENSORS`."""
+        row_max = max_and_sum.data_ptr()
         row_sum = row_max + self._row_bytes
         return [q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), row_max, row_sum]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
-        """Return the output and the rows."""
-        out, rows = self._new_out(q), self._new_rows(q)
-        tensors = q, k, v, out, rows
+        """Return the output, and `row_max` and `row_sum` stacked."""
+        out, max_and_sum = self._new_out(q), self._new_max_and_sum(q)
+        tensors = q, k, v, out, max_and_sum
         self._forward.run(decode_operand(mask, self.shape), self._addresses(*tensors), tensors)
-        return out, rows
+        return out, max_and_sum
 
     def backward(self, mask: Any, *tensors: Tensor) -> Sequence[Tensor]:
-        """Return the gradients of `q`, `k` and `v`, given those three, `out`, `rows` and `d_out`.
+        """Return the gradients of `q`, `k` and `v`.
 
-        Hooks on saved tensors may have changed their layouts, or freed them.
+        `tensors` are those three, `out`, `max_and_sum` and `d_out`. Hooks on saved tensors may have
+        changed their layouts, or freed them.
         """
         if torch.is_grad_enabled() or is_under_tool():
-            return self._long_backward(mask, *tensors)
+            return self._backward_by_operator(mask, *tensors)
         check_storages(["mask"], [mask])
+        q, k, v, out, max_and_sum, d_out = tensors
         layouts = [*map(_layout, tensors), torch.get_num_threads()]
         known_layouts, launch, allocators = self._backward
         if layouts != known_layouts:
-            if None in layouts or not tensors[4].is_contiguous():
-                return self._long_backward(mask, *tensors)
+            if None in layouts or not max_and_sum.is_contiguous():
+                return self._backward_by_operator(mask, *tensors)
             launch, allocators = self._lay_out_backward(*tensors)
             self._backward = layouts, launch, allocators
         if not launch.is_possible:
-            return self._long_backward(mask, *tensors)
-        q, k, v, out, rows, d_out = tensors
+            return self._backward_by_operator(mask, *tensors)
         # The second half is `inv_sum`. The kernel overwrites the first with `delta`.
-        inverses = attention_op.reciprocal_or_zero(rows)
+        inverses = attention_op.reciprocal_or_zero(max_and_sum)
         delta = inverses.data_ptr()
         gradients = [allocate(q) for allocate in allocators]
-        addresses = self._addresses(q, k, v, out, rows)
+        addresses = self._addresses(q, k, v, out, max_and_sum)
         addresses += d_out.data_ptr(), delta + self._row_bytes, delta
         addresses += [x.data_ptr() for x in gradients]
         launch.run(decode_operand(mask, self.shape), addresses, (*tensors, inverses, *gradients))
@@ -140,19 +146,19 @@ class Repeat:
     def _read_saved(self, mask: Any, *tensors: Tensor) -> tuple[Problem, Result]:
         if not torch_internals.is_traced():
             check_storages(("q", "k", "v", "out", "The saved softmax", "d_out"), tensors)
-        q, k, v, out, rows, _ = tensors
-        return self._problem(q, k, v, mask), Result(out, *rows.unbind())
+        q, k, v, out, max_and_sum, _ = tensors
+        return self._problem(q, k, v, mask), Result(out, *max_and_sum.unbind())
 
     def _lay_out_backward(self, *tensors: Tensor) -> tuple[Any, list[Any]]:
         problem, result = self._read_saved(None, *tensors)
         d_result = ResultGradient(out=tensors[-1], row_sum=None, inv_sum=result.row_sum)
         gradients = attention_op.empty_gradients(problem, "cpu", result, d_result, False)
         launch = backend_module("cpu.repeat").backward(
-            _BACKWARD, problem, result, d_result, gradients
+            _BACKWARD_TENSORS, problem, result, d_result, gradients
         )
         return launch, [_allocator(x) for x in (gradients.q, gradients.k, gradients.v)]
 
-    def _long_backward(self, mask: Any, *tensors: Tensor) -> Sequence[Tensor]:
+    def _backward_by_operator(self, mask: Any, *tensors: Tensor) -> Sequence[Tensor]:
         problem, result = self._read_saved(mask, *tensors)
         d_result = Result._make([tensors[-1], None, None])
         found = attention_op.gradient(problem, "cpu", result, d_result, ())
@@ -165,8 +171,8 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rest: tuple[Any, Repeat]) -> Tensor:
         mask, ctx.repeat = rest
-        out, rows = ctx.repeat.forward(q, k, v, mask)
-        ctx.save_for_backward(mask, q, k, v, out, rows)
+        out, max_and_sum = ctx.repeat.forward(q, k, v, mask)
+        ctx.save_for_backward(mask, q, k, v, out, max_and_sum)
         return out
 
     @staticmethod

@@ -21,14 +21,14 @@ from keyspan.mask.spans import Array, Shape
 Ints: TypeAlias = int | float | np.number | Sequence[Any] | Array | Tensor
 
 CPU = torch.device("cpu")
-_FEW = 32  # numbers, which Python reduces faster than NumPy
-_MAX_OFFSET = 2**60
-UNLIMITED = 2 * _MAX_OFFSET  # further than any offset reaches, and safe to add to one
+_FEW_NUMBERS = 32  # numbers, which Python reduces faster than NumPy
+MAX_OFFSET = 2**60
+UNLIMITED = 2 * MAX_OFFSET  # further than any offset reaches, and safe to add to one
 _MAKE_MASK = (
     "Use ks.padding(keep) for a tokenizer's 0/1 mask, or Mask.from_dense for a bool matrix in "
     "which True means may attend, such as `x == 1` for flags or `x == 0` for an additive mask."
 )
-_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_INT64_MIN, _INT64_MAX = -(2**63), 2**63 - 1
 
 
 def device_of(value: object) -> torch.device:
@@ -138,13 +138,15 @@ def _check_integer_type(name: str, values: Tensor) -> None:
 
 
 def _extremes(array: Array) -> tuple[Any, Any]:
-    if array.size > _FEW:
+    if array.size > _FEW_NUMBERS:
         return array.min(), array.max()
     numbers = array.ravel().tolist()
     return min(numbers), max(numbers)
 
 
-def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HIGHEST) -> Array:
+def integer_array(
+    name: str, values: Tensor, low: int = _INT64_MIN, high: int = _INT64_MAX
+) -> Array:
     """Return `values` as int64, each in `low..high`. The array may share their memory."""
     _check_integer_type(name, values)
     if values.is_meta:
@@ -156,7 +158,7 @@ def integer_array(name: str, values: Tensor, low: int = _LOWEST, high: int = _HI
         whole = np.isfinite(array) & (array == np.floor(array))
         if not whole.all():
             raise ValueError(f"{name} holds {array[~whole].flat[0]}. Pass whole numbers.")
-    if array.size and (array.dtype.kind != "i" or (low, high) != (_LOWEST, _HIGHEST)):
+    if array.size and (array.dtype.kind != "i" or (low, high) != (_INT64_MIN, _INT64_MAX)):
         for extreme in map(int, _extremes(array)):
             if not low <= extreme <= high:
                 raise ValueError(f"{name} holds {extreme}. Pass values in the range {low}..{high}.")
@@ -189,7 +191,7 @@ def _whole_numbers(values: Tensor, name: str, low: int, high: int) -> Tensor:
     return torch.from_numpy(integer_array(name, values, low, high).copy())
 
 
-def integers(name: str, value: Ints, low: int = _LOWEST, high: int = _HIGHEST) -> Tensor:
+def integers(name: str, value: Ints, low: int = _INT64_MIN, high: int = _INT64_MAX) -> Tensor:
     """Return a copy of `value` as int64 on the CPU, each of its numbers in `low..high`."""
     values = as_tensor(name, value)
     _check_integer_type(name, values)
@@ -210,8 +212,8 @@ def integer(name: str, value: Any, low: float = 0) -> int:
 
 def one_id(name: str, value: Any) -> int:
     """Return `value` as one id, which may be any int64."""
-    value = integer(name, value, _LOWEST)
-    if value > _HIGHEST:
+    value = integer(name, value, _INT64_MIN)
+    if value > _INT64_MAX:
         raise ValueError(f"{name} is {value}, which no id can be. Pass one that fits in 64 bits.")
     return value
 
@@ -257,7 +259,7 @@ def position_array(offsets: Tensor | None, shape: Sequence[int]) -> Array:
     _, _, q_len, kv_len = shape
     if offsets is None:
         return np.arange(kv_len - q_len, kv_len)
-    first = integer_array("offset", offsets, -_MAX_OFFSET, _MAX_OFFSET)
+    first = integer_array("offset", offsets, -MAX_OFFSET, MAX_OFFSET)
     return first.reshape(-1, 1, 1) + np.arange(q_len)
 
 

@@ -21,7 +21,7 @@ from keyspan.torch_internals import dynamic_size, is_traced
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
-_SHORTEST = 5  # the encoding of a mask with no rows: its shape, and one 0
+_SHORTEST_ENCODING = 5  # the encoding of a mask with no rows: its shape, and one 0
 _FILLER = -1  # follows the shorter encodings of a `vmap` batch. No encoding ends with it
 
 # A tensor's storage keeps its decoded spans under this attribute, so that they and their plans are
@@ -113,7 +113,7 @@ def _is_encoded(x: Tensor) -> bool:
 
 
 def _fake_spans(*_: Any) -> Tensor:
-    return torch.empty(dynamic_size(_SHORTEST), dtype=torch.int32, device="cpu")
+    return torch.empty(dynamic_size(_SHORTEST_ENCODING), dtype=torch.int32, device="cpu")
 
 
 def untraced(

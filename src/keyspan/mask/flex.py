@@ -18,24 +18,26 @@ _CELLS_AT_ONCE = 2**20  # a predicate's intermediate results take 8 bytes a cell
 
 
 def from_mask_mod(fn: MaskMod, shape: Shape, device: torch.device) -> Spans:
-    """Evaluate the predicate on every cell, a piece of the rows at a time."""
+    """Evaluate the predicate on every cell, a chunk of the rows at a time."""
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}. Pass a function of (b, h, q_idx, kv_idx).")
     check_shape(shape)
 
-    def evaluate(piece: tuple[slice, ...]) -> Spans:
+    def evaluate(chunk: tuple[slice, ...]) -> Spans:
         def shifted(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
             return _check_predicate(
-                fn(b + piece[0].start, h + piece[1].start, i + piece[2].start, j)
+                fn(b + chunk[0].start, h + chunk[1].start, i + chunk[2].start, j)
             )
 
-        batch, heads, q_len = (part.stop - part.start for part in piece)
+        batch, heads, q_len = (part.stop - part.start for part in chunk)
         cells = create_mask(shifted, batch, heads, q_len, shape[3], device)
         return spans.from_dense(cells.numpy(force=True))
 
     if not math.prod(shape):
         return spans.from_dense(np.empty(shape, bool))
-    return spans.concatenate(shape, map(evaluate, spans.pieces(shape, _CELLS_AT_ONCE // shape[3])))
+    return spans.concatenate(
+        shape, map(evaluate, spans.row_chunks(shape, _CELLS_AT_ONCE // shape[3]))
+    )
 
 
 def _check_predicate(result: object) -> Tensor:

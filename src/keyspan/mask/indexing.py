@@ -14,7 +14,7 @@ from keyspan.mask.encoding import decode, encode, untraced
 from keyspan.mask.limits import MAX_LENGTH, check_shape
 from keyspan.mask.spans import Shape
 
-_AXES = ("batch", "heads", "q_len", "kv_len")
+_AXIS_NAMES = ("batch", "heads", "q_len", "kv_len")
 
 
 @untraced(onnx=onnx_forms.take_slice)
@@ -41,7 +41,7 @@ def _item_per_axis(key: Any) -> list[Any]:
     for place, item in enumerate(items):
         if isinstance(item, EllipsisType):  # under torch.compile, `is` would fix a slice's bounds
             other_items = len(items) - 1
-            items[place : place + 1] = [slice(None)] * (len(_AXES) - other_items)
+            items[place : place + 1] = [slice(None)] * (len(_AXIS_NAMES) - other_items)
             break
     if len(items) > 4 or any(isinstance(item, NoneType | EllipsisType) for item in items):
         raise ValueError(f"A mask stays 4-D, so {key!r} cannot index it. Write mask[b, h, q, k].")
@@ -74,12 +74,12 @@ def _bound(name: str, value: Any, size: int, default: int) -> int:
 
 def _select_on(encoded: Tensor, axis: int, size: int, item: Any) -> tuple[Tensor, int]:
     """Return the encoded spans and the size of `axis` after indexing it with `item`."""
-    name = f"The index on {_AXES[axis]}"
+    name = f"The index on {_AXIS_NAMES[axis]}"
     broadcasts = axis < 2 and size == 1
     if not isinstance(item, slice):
         index = _index_vector(name, item, None if broadcasts else size)
         return (encoded, 1) if broadcasts else (_pick(encoded, axis, index), index.shape[0])
-    step = 1 if item.step is None else integer(f"The step on {_AXES[axis]}", item.step, 1)
+    step = 1 if item.step is None else integer(f"The step on {_AXIS_NAMES[axis]}", item.step, 1)
     start, stop = _bound(name, item.start, size, 0), _bound(name, item.stop, size, size)
     count = max(0, (stop - start + step - 1) // step)
     if broadcasts or count == size:

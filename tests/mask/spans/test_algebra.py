@@ -16,9 +16,9 @@ from tests.masks import SIZES, assert_is, composed
 @pytest.fixture(params=["whole", "in pieces"])
 def rng(request, monkeypatch):
     if request.param == "in pieces":
-        monkeypatch.setattr(store, "PIECE", 7)
-        monkeypatch.setattr(sources, "PIECE", 7)
-        monkeypatch.setattr(sources, "_PIECE_CELLS", 200)
+        monkeypatch.setattr(store, "CHUNK_SPANS", 7)
+        monkeypatch.setattr(sources, "CHUNK_SPANS", 7)
+        monkeypatch.setattr(sources, "_CHUNK_CELLS", 200)
     torch.manual_seed(0)
     return random.Random(request.param)
 

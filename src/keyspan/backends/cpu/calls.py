@@ -76,7 +76,7 @@ def forward(problem: Problem, result: Result) -> None:
     plan = plan_of(problem.mask, GRAIN)
     mask_has_heads = plan.shape[1] > 1
     has_dropout = problem.seed is not None
-    launch = _forward_launch(
+    launch = forward_launch(
         q.shape, problem.v.shape, q.dtype, torch.get_num_threads(), mask_has_heads, has_dropout
     )
     request_huge_pages(result.out)
@@ -92,7 +92,7 @@ def backward(
     score_mod = score_mod_of(problem)
     sums = None if score_mod is None else GradientSums(score_mod, d_result.trained, q)
     limits = _NO_LIMITS if sums is None else sums.limits
-    launch = _backward_launch(
+    launch = backward_launch(
         q.shape, v.shape, q.dtype, torch.get_num_threads(), bias_shape, limits, unfused(problem)
     )
     request_huge_pages(gradients.q, gradients.k, gradients.v)
@@ -141,7 +141,7 @@ def _run(
 
 
 @functools.lru_cache
-def _forward_launch(
+def forward_launch(
     q_shape: torch.Size,
     v_shape: torch.Size,
     dtype: torch.dtype,
@@ -169,7 +169,7 @@ def _forward_launch(
 
 
 @functools.lru_cache
-def _backward_launch(
+def backward_launch(
     q_shape: torch.Size,
     v_shape: torch.Size,
     dtype: torch.dtype,

@@ -64,7 +64,9 @@ def forward(names: Sequence[str], problem: Problem, result: Result) -> RepeatedL
     """Lay out the forward pass for problems like this one."""
     q, v, thread_count = problem.q, problem.v, torch.get_num_threads()
     launches = [
-        calls._forward_launch(q.shape, v.shape, q.dtype, thread_count, mask_has_heads, False)
+        calls.forward_launch(
+            q.shape, v.shape, q.dtype, thread_count, mask_has_heads, has_dropout=False
+        )
         for mask_has_heads in (False, True)
     ]
     return RepeatedLaunch(launches, (problem, result), names)
@@ -79,7 +81,7 @@ def backward(
 ) -> RepeatedLaunch:
     """Lay out the backward pass for problems like this one."""
     q, v, thread_count = problem.q, problem.v, torch.get_num_threads()
-    launch = calls._backward_launch(
+    launch = calls.backward_launch(
         q.shape, v.shape, q.dtype, thread_count, None, TaskLimits(), unfused(problem)
     )
     return RepeatedLaunch([launch, launch], (problem, result, d_result, gradients), names)

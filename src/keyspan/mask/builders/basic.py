@@ -30,7 +30,7 @@ from keyspan.mask.core import Mask
 from keyspan.mask.encoding import encode, untraced
 from keyspan.mask.limits import check_shape
 
-_SMALL = 4096  # queries
+_MOST_CACHED_QUERIES = 4096  # a window of more queries is not kept for later calls
 
 # These masks are built on every step. So each builder only checks shapes, and leaves the values to
 # one function in NumPy, whose small operations cost a fraction of PyTorch's.
@@ -84,7 +84,7 @@ def window(
 
 @untraced(onnx=onnx_forms.window)
 def _window(offsets: Tensor | None, shape: Sequence[int], left: int, right: int) -> Tensor:
-    if offsets is None and shape[2] <= _SMALL:
+    if offsets is None and shape[2] <= _MOST_CACHED_QUERIES:
         # A copy, since each mask owns its memory.
         return encode(spans.Spans(_recent_window(None, tuple(shape), left, right).encoded.copy()))
     return encode(_window_spans(offsets, shape, left, right))
@@ -94,8 +94,8 @@ def _window_spans(
     offsets: Tensor | None, shape: Sequence[int], left: int, right: int
 ) -> spans.Spans:
     here = position_array(offsets, shape)
-    starts = None if left == UNLIMITED else spans.clipped(here - left, shape[3])
-    return spans.one_a_row(shape, starts, spans.clipped(here + (right + 1), shape[3]))
+    starts = None if left == UNLIMITED else spans.clamp_keys(here - left, shape[3])
+    return spans.one_a_row(shape, starts, spans.clamp_keys(here + (right + 1), shape[3]))
 
 
 _recent_window = functools.lru_cache(maxsize=16)(_window_spans)

@@ -17,9 +17,9 @@ from keyspan.mask.spans.store import (
     Shared,
     Spans,
     allocate,
+    clamp_keys,
     clear_empty,
     clip,
-    clipped,
     concatenate,
     cut_out,
     expand,
@@ -130,7 +130,7 @@ def take_keys(spans: Spans, index: Array | range) -> Spans:
 def _rank(keys: Array, index: Array | range) -> Array:
     """Return how many of `index` lie before each key."""
     if isinstance(index, range):
-        return clipped(-((index.start - keys) // index.step), len(index))
+        return clamp_keys(-((index.start - keys) // index.step), len(index))
     return index.searchsorted(keys)
 
 

@@ -9,21 +9,21 @@ import numpy as np
 from keyspan.mask.limits import check_shape, check_spans
 from keyspan.mask.spans.line import from_line, merged
 from keyspan.mask.spans.store import (
-    PIECE,
+    CHUNK_SPANS,
     Array,
     Spans,
     allocate,
-    clipped,
+    clamp_keys,
     concatenate,
     expand,
     from_rows,
     one_a_row,
 )
 
-_PIECE_CELLS = 2**20
+_CHUNK_CELLS = 2**20
 
 
-def pieces(shape: Sequence[int], rows: int) -> Iterator[tuple[slice, ...]]:
+def row_chunks(shape: Sequence[int], rows: int) -> Iterator[tuple[slice, ...]]:
     """Cover `(batch, heads, q_len)` in order with slices of at most `rows` rows."""
     steps = [max(1, rows // max(math.prod(shape[axis + 1 : 3]), 1)) for axis in range(3)]
     cuts = [
@@ -40,16 +40,18 @@ def between(starts: Array, ends: Array, kv_len: int) -> Spans:
     check_shape(shape)
     check_spans(math.prod(rows) * count)
     if count == 1:
-        return one_a_row(shape, clipped(starts[..., 0], kv_len), clipped(ends[..., 0], kv_len))
+        return one_a_row(
+            shape, clamp_keys(starts[..., 0], kv_len), clamp_keys(ends[..., 0], kv_len)
+        )
     starts, ends = np.broadcast_arrays(starts, ends)
-    parts = pieces(shape, PIECE // max(count, 1))
+    parts = row_chunks(shape, CHUNK_SPANS // max(count, 1))
     return concatenate(shape, (_from_bounds(starts[part], ends[part], kv_len) for part in parts))
 
 
 def _from_bounds(starts: Array, ends: Array, kv_len: int) -> Spans:
     rows = starts.shape[:3]
     origins = np.arange(math.prod(rows)).reshape(*rows, 1) * (kv_len + 1)
-    starts, ends = origins + clipped(starts, kv_len), origins + clipped(ends, kv_len)
+    starts, ends = origins + clamp_keys(starts, kv_len), origins + clamp_keys(ends, kv_len)
     return merged((*rows, kv_len), starts.ravel(), ends.ravel())
 
 
@@ -59,10 +61,10 @@ def from_dense(allowed: Array) -> Spans:
     check_shape(shape)
     if shape[3] > 1 and not allowed.strides[3]:
         return one_a_row(shape, None, allowed[..., 0] * shape[3])
-    if allowed.size <= _PIECE_CELLS:
+    if allowed.size <= _CHUNK_CELLS:
         return _from_cells(allowed)
     distinct = allowed[tuple(slice(None if step else 1) for step in allowed.strides)]
-    parts = pieces(distinct.shape, _PIECE_CELLS // shape[3])
+    parts = row_chunks(distinct.shape, _CHUNK_CELLS // shape[3])
     spans = concatenate(distinct.shape, (_from_cells(distinct[part]) for part in parts))
     return expand(spans, shape)
 

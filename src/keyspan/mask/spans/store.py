@@ -14,8 +14,9 @@ Array = NDArray[Any]
 Shape = tuple[int, int, int, int]
 T = TypeVar("T")
 
-PIECE = 2**16  # spans that are worked on at once, where each needs several wide temporaries
+CHUNK_SPANS = 2**16  # spans that are worked on at once, where each needs several wide temporaries
 SHARED, CLIPPED = -1, -2  # the first number of their encodings; listed spans start with their batch
+AXES = 4  # the numbers in a shape
 
 
 class Spans:
@@ -30,12 +31,13 @@ class Spans:
 
     def __init__(self, encoded: Array) -> None:
         self.encoded = encoded
-        self.shape: Shape = tuple(encoded[:4].tolist())
+        self.shape: Shape = tuple(encoded[:AXES].tolist())
         self.rows = rows = math.prod(self.shape[:3])
-        self.count = count = (len(encoded) - rows - 5) // 2
-        self.first = encoded[4 : rows + 5]
-        self.starts = encoded[rows + 5 : rows + 5 + count]
-        self.ends = encoded[rows + 5 + count :]
+        starts_at = AXES + rows + 1
+        self.count = count = (len(encoded) - starts_at) // 2
+        self.first = encoded[AXES:starts_at]
+        self.starts = encoded[starts_at : starts_at + count]
+        self.ends = encoded[starts_at + count :]
         self.single = count == rows  # whether every row has one span
         self._derived: dict[Hashable, Any] = {}
 
@@ -56,7 +58,7 @@ class _Unlisted(Spans):
 
     def __init__(self, encoded: Array, count: int) -> None:
         self.encoded = encoded
-        self.shape = tuple(encoded[1:5].tolist())
+        self.shape = tuple(encoded[1 : 1 + AXES].tolist())
         self.rows = math.prod(self.shape[:3])
         self.count = count  # of the spans, if they were listed
         self.single = False
@@ -77,8 +79,9 @@ class Shared(_Unlisted):
     def __init__(self, shape: Sequence[int], pool: Spans, index: Array, count: int) -> None:
         encoded = np.concatenate([(SHARED, *shape), index, pool.encoded], dtype=np.int32)
         super().__init__(encoded, count)
-        self.index = encoded[5 : 5 + self.rows]
-        self.pool = Spans(encoded[5 + self.rows :])
+        pool_at = 1 + AXES + self.rows
+        self.index = encoded[1 + AXES : pool_at]
+        self.pool = Spans(encoded[pool_at:])
 
 
 class Clipped(_Unlisted):
@@ -108,15 +111,15 @@ def allocate(shape: Sequence[int], count: int) -> Spans:
     """Return `count` unset spans. Unless that is one a row, the caller sets `first[1:]` too."""
     check_shape(shape)
     check_spans(count)
-    encoded = np.empty(math.prod(shape[:3]) + 5 + 2 * count, np.int32)
-    encoded[:5] = *shape, 0
+    encoded = np.empty(AXES + math.prod(shape[:3]) + 1 + 2 * count, np.int32)
+    encoded[: AXES + 1] = *shape, 0  # with `first[0]`
     spans = Spans(encoded)
     if spans.single:
         spans.first[:] = np.arange(count + 1, dtype=np.int32)
     return spans
 
 
-def clipped(bounds: Array, kv_len: int) -> Array:
+def clamp_keys(bounds: Array, kv_len: int) -> Array:
     """Cut `bounds` to `0..kv_len`. `np.clip` would spend microseconds in Python."""
     return np.minimum(np.maximum(bounds, 0), kv_len)
 
@@ -157,15 +160,15 @@ def copy_runs(target: Spans, source: Spans, first: Array, counts: Array) -> None
     """Fill `target` with runs of the spans of `source`: `counts[n]` of them from `first[n]` on."""
     stops = counts.cumsum()
     shifts = first - (stops - counts)  # from a span's place in `target` to its place in `source`
-    cuts = stops.searchsorted(np.arange(PIECE, target.count, PIECE)).tolist()
+    cuts = stops.searchsorted(np.arange(CHUNK_SPANS, target.count, CHUNK_SPANS)).tolist()
     done = 0
     for low, high in itertools.pairwise([0, *cuts, len(counts)]):
         places = shifts[low:high].repeat(counts[low:high])
-        piece = slice(done, done + len(places))
-        places += np.arange(piece.start, piece.stop)
-        target.starts[piece] = source.starts[places]
-        target.ends[piece] = source.ends[places]
-        done = piece.stop
+        chunk = slice(done, done + len(places))
+        places += np.arange(chunk.start, chunk.stop)
+        target.starts[chunk] = source.starts[places]
+        target.ends[chunk] = source.ends[places]
+        done = chunk.stop
 
 
 def to_line(spans: Spans) -> tuple[Array, Array]:

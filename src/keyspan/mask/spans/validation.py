@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keyspan.mask.limits import check_shape
-from keyspan.mask.spans.store import CLIPPED, SHARED, Array, Spans, clip, from_rows
+from keyspan.mask.spans.store import AXES, CLIPPED, SHARED, Array, Spans, clip, from_rows
 
 
 def _require(sound: Any, fault: str) -> None:
@@ -19,37 +19,45 @@ def parse(encoded: Array) -> Spans:
     _require(encoded.ndim == 1, "it is not a vector")
     encoded = encoded.copy()
     if len(encoded) and encoded[0] == CLIPPED:
-        return _clipped(encoded[1:])
-    return _shared(encoded[1:]) if len(encoded) and encoded[0] == SHARED else _listed(encoded)
+        return _parse_clipped(encoded[1:])
+    return (
+        _parse_shared(encoded[1:])
+        if len(encoded) and encoded[0] == SHARED
+        else _parse_listed(encoded)
+    )
 
 
-def _shape(encoded: Array) -> list[int]:
-    _require(len(encoded) >= 5 and encoded[:4].min() >= 0, "it has no shape")
-    shape = encoded[:4].tolist()
-    _require(math.prod(shape[:3]) + 5 <= len(encoded), "it is too short")
+def _parse_shape(encoded: Array) -> list[int]:
+    _require(len(encoded) > AXES and encoded[:AXES].min() >= 0, "it has no shape")
+    shape = encoded[:AXES].tolist()
+    _require(AXES + math.prod(shape[:3]) < len(encoded), "it is too short")
     check_shape(shape)
     return shape
 
 
-def _clipped(encoded: Array) -> Spans:
-    bounds_end = 5 + 3 * math.prod(_shape(encoded)[:3])  # with one span a row
+def _parse_clipped(encoded: Array) -> Spans:
+    rows = math.prod(_parse_shape(encoded)[:3])
+    bounds_end = AXES + (rows + 1) + 2 * rows  # the shape, `first`, and one span a row
     _require(bounds_end < len(encoded) and encoded[bounds_end] == SHARED, "its rows are missing")
-    bounds, unclipped = _listed(encoded[:bounds_end]), _shared(encoded[bounds_end + 1 :])
+    bounds, unclipped = (
+        _parse_listed(encoded[:bounds_end]),
+        _parse_shared(encoded[bounds_end + 1 :]),
+    )
     _require(bounds.shape == unclipped.shape, "its parts differ in shape")
     return clip(unclipped, bounds)
 
 
-def _shared(encoded: Array) -> Spans:
-    shape = _shape(encoded)
+def _parse_shared(encoded: Array) -> Spans:
+    shape = _parse_shape(encoded)
     rows = math.prod(shape[:3])
-    index, pool = encoded[4 : 4 + rows], _listed(encoded[4 + rows :])
+    index, pool = encoded[AXES : AXES + rows], _parse_listed(encoded[AXES + rows :])
     _require(pool.shape[3] == shape[3], "its rows have another length")
     _require(((index >= 0) & (index < pool.rows)).all(), "a row is missing")
     return from_rows(shape, pool, index)
 
 
-def _listed(encoded: Array) -> Spans:
-    kv_len, spans = _shape(encoded)[3], Spans(encoded)
+def _parse_listed(encoded: Array) -> Spans:
+    kv_len, spans = _parse_shape(encoded)[3], Spans(encoded)
     first, starts, ends = spans.first, spans.starts, spans.ends
     _require(len(starts) == len(ends) and first[-1] == len(starts), "its size is wrong")
     _require(first[0] == 0 and (first[1:] > first[:-1]).all(), "rows overlap")
