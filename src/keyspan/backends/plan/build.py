@@ -8,7 +8,8 @@
 
 Where tile after tile has the same shared rows, those rows are cut into stretches once more, before
 any clipping. That list is the *lender*. Each later tile gives up the longest range of its stretches
-that the lender has too, and borrows those.
+that the lender has too, and borrows those. A tile that is the same as the last one in every row is
+not even read: it borrows all of that one's stretches.
 """
 
 from typing import Any
@@ -230,6 +231,30 @@ def _with_length(changes: Array, length: int) -> Array:
 
 
 @inner
+def _repeats_last_tile(values: Array, row: int, rows: int) -> bool:
+    """Whether the tile at `row` is whole, and has the same value in each row as the one before."""
+    same = row >= TILE and rows == TILE
+    for r in range(row, row + rows):
+        same = same and values[r] == values[r - TILE]
+    return same
+
+
+@inner
+def _borrow_last_tile(sharing: SharedRows, row: int, rows: int, tiles: Array, number: int) -> bool:
+    """Plan tile `number` as the one before it in its head, if it can be. Return whether it was."""
+    for values in sharing:
+        if not _repeats_last_tile(values, row, rows):
+            return False
+    last, tile = tiles[number - 1], tiles[number]
+    if 0 < last.borrowed < last.stretches:  # they do not lie in one range
+        return False
+    tile.stretches = tile.borrowed = last.stretches
+    tile.borrowed_stretch = last.borrowed_stretch if last.borrowed else last.stretch
+    tiles[number + 1].work = tile.work + (tile.work - last.work)
+    return True
+
+
+@inner
 def _read_shared_tile(
     spans: SpanArrays,
     sharing: SharedRows,
@@ -242,10 +267,7 @@ def _read_shared_tile(
 
     A lender is made once the tiles that could have borrowed from it have cost as much as it will.
     """
-    same_rows = row >= TILE and rows == TILE
-    for r in range(row, row + rows):
-        same_rows = same_rows and sharing.source_rows[r] == sharing.source_rows[r - TILE]
-    if not same_rows:
+    if not _repeats_last_tile(sharing.source_rows, row, rows):
         progress.lender_end = progress.lender
         progress.repeated_changes = 0
     cursors, toggles = new_sweep()
@@ -313,6 +335,9 @@ def _fill(
             changes = _with_length(changes, kv_len + 1)
             count = changes_of_cells(cells.flat[at:], cells.row_stride, rows, changes, line)
         if sharing is not None:
+            if query > 0 and _borrow_last_tile(sharing, row, rows, tiles, progress.tile):
+                progress.tile += 1
+                continue
             changes, count, is_lender = _read_shared_tile(
                 spans, sharing, row, rows, kv_len, progress
             )
