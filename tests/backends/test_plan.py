@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -167,6 +168,7 @@ def test_attention_under_holes_and_causal_at_131072_keys():
     assert run_python(code, memory_gb=1.5) == "True True\n"
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="needs a timer signal")
 def test_ctrl_c_while_planning_is_a_keyboard_interrupt():
     code = """
     import signal, torch
