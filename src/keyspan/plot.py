@@ -48,7 +48,7 @@ def attention_weights(
     weights = checks.four_axes(given)
     shape = weights.shape
     checks.read_mask(mask, shape, given.ndim)
-    visible = checks.four_axes(checks.dense(mask, weights)).expand(shape)
+    visible = checks.four_axes(checks.dense_mask(mask, weights)).expand(shape)
     figure, axes = figures.frame(shape, labels, query_labels, ax)
     indices = [divmod(panel, shape[1]) for panel in range(len(axes))]
     grids = [_scaled_down(weights[index], visible[index]) for index in indices]

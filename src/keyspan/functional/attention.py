@@ -59,7 +59,7 @@ def attention(
     Args:
         q: `(batch, heads, q_len, dim)`, with any strides.
         k: `(batch, kv_heads, kv_len, dim)`, where `kv_heads` divides `heads`.
-        v: `(batch, kv_heads, kv_len, v_dim)`.
+        v: `(batch, kv_heads, kv_len, v_dim)`. All sequences share a `k` and `v` with a batch of 1.
         mask: A `Mask`, or a 4-D bool tensor in which `True` means *may attend*.
         scale: The factor on `q·k`, by default `dim ** -0.5`.
         bias: 4-D, broadcast and added to the scores after `softcap`. `-inf` hides a key.
@@ -70,7 +70,7 @@ def attention(
         dropout: The share of weights to drop. It applies whenever it is above 0.
         return_lse: Also return the log of the softmax's denominator, `(batch, heads, q_len)`.
         backend: `"cpu"`, `"sdpa"`, `"triton"`, `"portable"` or `"reference"`. By default it is
-            that of `ks.backend`, or else the fastest that is proven for the inputs.
+            that of `ks.backend`, or else the default for the inputs' device and type.
 
     >>> import keyspan as ks
     >>> q = k = torch.zeros(1, 1, 3, 1)
@@ -115,7 +115,7 @@ def _solve(
         return attention_on_sdpa(problem, mask)
     if backend == "reference":
         check_cells("The reference back end's scores", (*q.shape[:3], problem.k.shape[2]))
-        problem = problem._replace(mask=checks.dense(mask, q))
+        problem = problem._replace(mask=checks.dense_mask(mask, q))
     if problem.dropout:  # the seed is drawn last, so that a refused call leaves the generator alone
         seed = torch.randint(2**62, (), device=q.device)
         problem = problem._replace(seed=seed + seed_offset if seed_offset else seed)
@@ -238,7 +238,7 @@ def attention_weights(
     """
     q, k, _, shape = checks.read_qkv(q, k, k)
     check_cells("attention_weights", shape)
-    mask = checks.dense(checks.read_mask(mask, shape, like=q, advice=_USE_BIAS), q)
+    mask = checks.dense_mask(checks.read_mask(mask, shape, like=q, advice=_USE_BIAS), q)
     problem = _read_problem(q, k, k, shape, mask, scale, bias, softcap, sinks)
     if score_mod is not None:
         problem = _with_score_mod(problem, score_mod, sum_dtype(q.dtype))

@@ -154,7 +154,7 @@ def _savable(x: Tensor) -> Tensor:
     return distinct(x).clone().expand(x.shape)
 
 
-def dense(mask: Any, like: Tensor) -> Tensor:
+def dense_mask(mask: Any, like: Tensor) -> Tensor:
     """Return a mask that `read_mask` accepts as a bool tensor on the device of `like`."""
     if mask is None:
         return like.new_ones((1, 1, 1, 1), dtype=torch.bool)

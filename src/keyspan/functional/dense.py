@@ -5,8 +5,8 @@ go through the dense definition in `backends/reference.py` instead, with its den
 
 Forward mode and ONNX are known when the call is made, so the whole call is dense. Whether a second
 derivative will be asked for is not known: `torch.func.grad` always allows for one. So the kernels
-compute the gradients, and `_Attach` gives them the dense definition's derivative, which costs
-nothing until it runs.
+compute the gradients, and `_AttachDerivative` gives them the dense definition's derivative, which
+costs nothing until it runs.
 """
 
 import functools
@@ -20,7 +20,7 @@ from keyspan import torch_internals
 from keyspan.backends import reference, upload
 from keyspan.backends.contract import Problem, Result, sum_dtype
 from keyspan.backends.devices import without_autocast
-from keyspan.functional.operator import takes_dense_way
+from keyspan.functional.operator import needs_dense_definition
 from keyspan.functional.signature import Signature
 from keyspan.mask.encoding import as_cells, decode_operand, untraced
 from keyspan.mask.limits import check_cells
@@ -32,7 +32,7 @@ def is_needed(problem: Problem) -> bool:
     """Return whether `problem` carries forward-mode tangents, or is being exported to ONNX."""
     if not (torch_internals.is_forward_ad_active() or torch_internals.is_traced()):
         return False
-    return takes_dense_way(_PROBLEM, problem)
+    return needs_dense_definition(_PROBLEM, problem)
 
 
 def visible_cells(operand: Any, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -107,7 +107,9 @@ def _attach(
     if torch_internals.has_tangent([d_out, d_lse]):
         values = definition(*inputs)
     else:
-        values = _Attach.apply(definition, len(places), *[gradients[i] for i in places], *inputs)
+        values = _AttachDerivative.apply(
+            definition, len(places), *[gradients[i] for i in places], *inputs
+        )
     return _placed([None] * len(gradients), places, values)
 
 
@@ -146,7 +148,7 @@ def _placed(items: Sequence[Any], places: Sequence[int], values: Sequence[Any]) 
     return copy
 
 
-class _Attach(torch.autograd.Function):
+class _AttachDerivative(torch.autograd.Function):
     """Returns its first `count` tensors, as if `definition` had computed them from the others."""
 
     generate_vmap_rule = True
@@ -173,8 +175,8 @@ class _Attach(torch.autograd.Function):
 def with_second_derivatives(attend: Callable[[Problem], Tensor], problem: Problem) -> Tensor:
     """Return `attend(problem)`, whose backward pass is PyTorch's own and has no derivative.
 
-    `_Cut` detaches the gradients that come out of that pass. `_Tap` adds zeros to them that have
-    the dense definition's derivative.
+    `_DetachGradient` detaches the gradients that come out of that pass. `_AddDerivative` adds zeros
+    to them that have the dense definition's derivative.
     """
     if torch_internals.is_compiling():
         return attend(problem)
@@ -182,12 +184,14 @@ def with_second_derivatives(attend: Callable[[Problem], Tensor], problem: Proble
     trained = [x is not None and x.requires_grad for x in tensors]
     if not (torch.is_grad_enabled() and any(trained)):
         return attend(problem)
-    cut = [_Cut.apply(x) if needs else x for x, needs in zip(tensors, trained, strict=True)]
+    cut = [
+        _DetachGradient.apply(x) if needs else x for x, needs in zip(tensors, trained, strict=True)
+    ]
     out = attend(_with_tensors(problem, cut))
-    return _Tap.apply(_PROBLEM.constants(problem), out, *tensors)
+    return _AddDerivative.apply(_PROBLEM.constants(problem), out, *tensors)
 
 
-class _Cut(torch.autograd.Function):
+class _DetachGradient(torch.autograd.Function):
     """The identity, whose gradient autograd does not follow any further."""
 
     generate_vmap_rule = True
@@ -205,7 +209,7 @@ class _Cut(torch.autograd.Function):
         return d_x.detach() if torch.is_grad_enabled() else d_x
 
 
-class _Tap(torch.autograd.Function):
+class _AddDerivative(torch.autograd.Function):
     """Returns a problem's output. See `with_second_derivatives`."""
 
     generate_vmap_rule = True

@@ -31,7 +31,7 @@ def attention_on_sdpa(problem: Problem, mask: Mask | Tensor | None) -> Tensor:
     if is_empty or (hides_spans and not problem.dropout):
         return attention_forward(problem, "sdpa").out.to(q.dtype)
     if hides_spans:
-        return sdpa.attention(problem._replace(mask=checks.dense(mask, q)))
+        return sdpa.attention(problem._replace(mask=checks.dense_mask(mask, q)))
     attend: Any = sdpa.attention
     if isinstance(mask, Mask):
         devices.refuse_capture(q.device)

@@ -97,7 +97,7 @@ class Operator(Generic[P, R]):
 
     def _call_under_tool(self, arguments: Sequence[Any], fields: Sequence[Any]) -> R:
         """Run a call that one of PyTorch's tools traces, transforms or profiles."""
-        if self._dense is not None and takes_dense_way(self._inputs, fields):
+        if self._dense is not None and needs_dense_definition(self._inputs, fields):
             return self._dense(*arguments)
         if torch.compiler.is_dynamo_compiling():
             return self._dispatch(fields)
@@ -257,7 +257,7 @@ def is_under_tool() -> bool:
     )
 
 
-def takes_dense_way(signature: Signature, fields: Sequence[Any]) -> bool:
+def needs_dense_definition(signature: Signature, fields: Sequence[Any]) -> bool:
     """Return whether a call carries forward-mode tangents, or is being exported to ONNX."""
     if torch_internals.is_exporting_onnx():
         return True

@@ -40,7 +40,9 @@ def masked_softmax(
     if runs_on_cpu_kernels(scores):
         weights = _softmax(rows, operand_of(visible))
     else:
-        weights, _ = reference.softmax(rows.to(sum_dtype(rows.dtype)), checks.dense(visible, rows))
+        weights, _ = reference.softmax(
+            rows.to(sum_dtype(rows.dtype)), checks.dense_mask(visible, rows)
+        )
     return weights.to(scores.dtype).view(scores.shape)
 
 
@@ -63,7 +65,7 @@ def masked_fill(
         raise TypeError(f"scores is a {type(scores).__name__}. Pass a tensor.")
     rows, visible = _read_scores(as_tensor("scores", scores), mask, lengths)
     fill = _read_value(value, scores.dtype)
-    return torch.where(checks.dense(visible, rows), rows, fill).reshape(scores.shape)
+    return torch.where(checks.dense_mask(visible, rows), rows, fill).reshape(scores.shape)
 
 
 def _read_value(value: Any, dtype: torch.dtype) -> Tensor:
@@ -104,7 +106,7 @@ def _read_scores(
         )
     valid = valid_lengths(lengths[None] if scores.ndim == 2 else lengths, q_len, kv_len)
     if isinstance(visible, Tensor):
-        return rows, visible & checks.dense(valid, visible)
+        return rows, visible & checks.dense_mask(valid, visible)
     return rows, valid if visible is None else valid & visible
 
 

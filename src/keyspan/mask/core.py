@@ -101,7 +101,7 @@ class Mask:
     ) -> "Mask":
         """Make a mask from a FlexAttention predicate `fn(b, h, q_idx, kv_idx)`, run on `device`.
 
-        It is asked about every cell, a few million at a time. A `batch` or `heads` of `None`
+        It is asked about every cell, a million at a time. A `batch` or `heads` of `None`
         broadcasts. As in FlexAttention, `q_idx` starts at 0 whatever `kv_len` is.
 
         >>> print(Mask.from_mask_mod(lambda b, h, i, j: (i + j) % 2 == 0, None, None, 2, 4))

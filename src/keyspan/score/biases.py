@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyspan.mask.arguments import Ints, as_tensor, integers, sequences, sizes
+from keyspan.mask.arguments import MAX_OFFSET, Ints, as_tensor, integers, sequences, sizes
 from keyspan.score.tracing import ScoreFunction
 
 
@@ -21,7 +21,9 @@ class PositionBias:
     ) -> None:
         self.name, self.weights = name, weights
         self.q_len, self.kv_len = sizes(q_len, kv_len)
-        self.offsets = None if offset is None else integers("offset", offset, -(2**60), 2**60)
+        self.offsets = (
+            None if offset is None else integers("offset", offset, -MAX_OFFSET, MAX_OFFSET)
+        )
         self.sequences = 1 if self.offsets is None else sequences("offset", self.offsets)
 
     def distance(self, batch: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:

@@ -98,11 +98,11 @@ def guarded(x, at_end=True):
     size = x.untyped_storage().nbytes()
     if not size:
         return x
-    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), dtype=torch.uint8)
-    for page in (0, mmap.PAGESIZE + room):
+    padded_size = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, padded_size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for page in (0, mmap.PAGESIZE + padded_size):
         assert protect(memory.data_ptr() + page, mmap.PAGESIZE, 0) == 0
-    own = memory[mmap.PAGESIZE + (room - size) * at_end :][:size].view(x.dtype)
+    own = memory[mmap.PAGESIZE + (padded_size - size) * at_end :][:size].view(x.dtype)
     own.copy_(x.as_strided((size // x.itemsize,), (1,), 0))
     return own.as_strided(x.shape, x.stride(), own.storage_offset() + x.storage_offset())
 """
@@ -200,8 +200,8 @@ def test_forked_workers_and_ctrl_c():
         assert (x.grad == 1).all()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    for job in interrupt_and_check, train_on_one_thread:
-        worker = multiprocessing.get_context("fork").Process(target=job)
+    for target in interrupt_and_check, train_on_one_thread:
+        worker = multiprocessing.get_context("fork").Process(target=target)
         worker.start()
         worker.join()
         print(worker.exitcode, end=" ", flush=True)
