@@ -298,6 +298,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that run before and after the module's `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def has_global_hooks() -> bool:
     """Return whether a forward or backward hook is registered for all modules."""
     return bool(_has_any_global_hook())
