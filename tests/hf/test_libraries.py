@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import datasets
 import numpy as np
 import peft
@@ -14,8 +15,8 @@ import trl
 from sentence_transformers.sentence_transformer import losses
 
 import keyspan.hf
-from tests.hf.models import assert_close, eager, with_head
-from tools.hf_sweep import tiny
+from tests.hf.models import NUMBERS, TOKENS, assert_close, eager, with_head
+from tools.hf_sweep import checks, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -168,3 +169,25 @@ def test_pipeline(tokenizer):
     shapes = watch_rows(keyspan.hf.enable(classify.model, pack=True))
     assert_close([answer["score"] for answer in classify(texts(6, 0), batch_size=6)], expected)
     assert [batch for batch, _ in shapes] == [1]
+
+
+@pytest.mark.parametrize("kind", ["mixed", "activated"])
+@pytest.mark.parametrize("rows", [slice(1, 2), slice(None)], ids=["one row", "five rows"])
+def test_adapters_that_treat_each_sequence_on_its_own(kind, rows):
+    ids, keep = (x[rows] for x in checks.grouped_batch())
+    options = {"alora_invocation_tokens": ids[0, 2:4].tolist()} if kind == "activated" else {}
+    names = ["default", "__base__", "__base__", "default", "default"][: len(ids)]
+    inputs = {"adapter_names": names} if kind == "mixed" else {}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
+    stock = peft.get_peft_model(eager("llama"), config).eval()
+    model = keyspan.hf.enable(copy.deepcopy(stock), pack=True)
+    assert_close(*(each(ids, keep, **inputs).logits[keep == 1] for each in (model, stock)))
+
+
+def test_accelerate_takes_its_device_hook_off_after_enable():
+    model = with_head("llama", "")
+    alone = model(TOKENS[:, 5:]).last_hidden_state
+    keyspan.hf.enable(accelerate.cpu_offload(model, "cpu"))
+    assert_close(model(TOKENS, NUMBERS).last_hidden_state[:, 5:], alone)
+    accelerate.hooks.remove_hook_from_submodules(model)
+    assert_close(model(TOKENS, NUMBERS).last_hidden_state[:, 5:], alone)

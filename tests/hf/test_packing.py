@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers.integrations.neftune import neftune_post_forward_hook
 
 import keyspan.hf
@@ -160,6 +163,13 @@ def test_a_routers_loss_and_logits(name):
     assert_close(ours[REAL.flatten()], theirs[REAL.flatten()])
 
 
+@pytest.mark.parametrize("name", ["mixtral", "jetmoe"])
+def test_a_model_with_a_router_packs_a_call_that_fills_a_cache(name):
+    assert (
+        not keyspan.hf.enable(eager(name), pack=True)(**BATCH, use_cache=True).logits[1, -1].any()
+    )
+
+
 @pytest.mark.parametrize("kept", [1, 6, torch.tensor([9, 4, 5])], ids=str)
 def test_logits_to_keep(kept):
     model, reference = pair(eager("llama"))
@@ -210,7 +220,8 @@ def test_rows_are_not_merged_while_noise_is_active(noise):
         layer.mlp.register_forward_hook(noise_hook)
     elif noise == "neftune":
         model.model.embed_tokens.register_forward_hook(noise_hook)
-    logits = model(TOKENS.repeat(2, 1)).logits
+    with torch.no_grad():
+        logits = model(TOKENS.repeat(2, 1)).logits
     assert not torch.allclose(logits[0, -1], logits[1, -1])
 
 
@@ -240,6 +251,14 @@ def test_each_sequences_embeddings_get_their_own_gradient():
         embeddings = model.model.embed_tokens(ROWS).detach().requires_grad_()
         model(inputs_embeds=embeddings, attention_mask=KEEP).logits[REAL].square().sum().backward()
         gradients.append(embeddings.grad)
+    checks.assert_near("gradient", *gradients, 1e-5)
+
+
+def test_a_hook_on_the_embeddings_sees_each_slots_own_gradient():
+    outputs, gradients = [], []
+    for model in pair(eager("llama")):
+        model.model.embed_tokens.register_forward_hook(lambda *hook: outputs.append(hook[2]))
+        gradients += torch.autograd.grad(model(**BATCH).logits[REAL].square().sum(), outputs[-1])
     checks.assert_near("gradient", *gradients, 1e-5)
 
 
@@ -390,3 +409,36 @@ def test_bfloat16(name, autocast):
         ours, theirs = (model(**BATCH, labels=ROWS.masked_fill(~REAL, -100)) for model in models)
     assert (ours.logits[REAL] - exact).norm() <= 2 * (theirs.logits[REAL] - exact).norm()
     assert not ours.logits[1, -1].any()
+
+
+def test_nothing_holds_the_logits_after_a_call():
+    model = keyspan.hf.enable(eager("llama"), pack=True)
+    gc.disable()
+    try:
+        logits = weakref.ref(model(**BATCH, labels=ROWS).logits)
+        assert logits() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("rows", [checks.tokens(2, 12), TOKENS.repeat(2, 1)])
+def test_hooked_embeddings_run_once_whether_or_not_the_batch_is_packed(rows):
+    model, shapes = keyspan.hf.enable(eager("llama"), pack=True), []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    with torch.no_grad():
+        model(rows)
+    assert shapes == [(2, 12)]
+
+
+def test_shifted_labels_that_are_flat():
+    labels = ROWS.masked_fill(~REAL, -100)
+    assert_same_step(pair(eager("llama")), **BATCH, labels=labels, shift_labels=ROWS.flatten())
+
+
+def test_a_row_that_is_longer_than_the_models_buffer_of_token_types():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.ChineseCLIPTextConfig(
+        vocab_size=256, num_hidden_layers=1, max_position_embeddings=40, **sizes
+    )
+    models = pair(tiny.randomise(transformers.ChineseCLIPTextModel(config)))
+    assert_close(*(model(**BATCH).last_hidden_state[REAL] for model in models))

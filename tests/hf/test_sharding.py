@@ -52,7 +52,7 @@ def train_packed(wrapper):
     rows, keep = checks.grouped_batch()
     batches = [
         {"input_ids": rows, "attention_mask": keep, "labels": rows.masked_fill(keep == 0, -100)},
-        {"input_ids": TOKENS, "labels": TOKENS},
+        dict.fromkeys(["input_ids", "labels"], TOKENS.view(2, 6)),
     ]
     reference = keyspan.hf.enable(eager("llama").train())
     model = wrapped = copy.deepcopy(reference)
@@ -61,7 +61,7 @@ def train_packed(wrapper):
     if wrapper == "DDP":
         wrapped = DistributedDataParallel(model)
     else:
-        for module in (*model.model.layers, model):
+        for module in (model.model.embed_tokens, *model.model.layers, model):
             fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
     keyspan.hf.enable(model, pack=True)
     for _ in range(2):

@@ -29,7 +29,14 @@ def _parameters(model_class: Any) -> tuple[str, ...]:
 
 
 def takes(model: nn.Module, name: str) -> bool:
+    """Return whether the model's `forward` has a parameter of this name."""
     return name in _parameter_names(model)
+
+
+def accepts(model: nn.Module, name: str) -> bool:
+    """Return whether the model's `forward` can be passed this keyword, even if it ignores it."""
+    parameters = inspect.signature(type(model).forward).parameters
+    return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
 
 def by_name(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:

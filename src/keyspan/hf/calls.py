@@ -6,6 +6,7 @@ arguments into a `Call`, which is `running.call` until the model returns.
 
 import functools
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +68,7 @@ def attach(model: PreTrainedModel) -> None:
         functools.partial(_name_replica, model), with_kwargs=True
     )
     vars(model)[ATTRIBUTE] = State(hook)
-    for name, wrapper in _WRAPPERS.items():
+    for name, wrapper in _wrappers(model).items():
         if (method := getattr(model, name, None)) is not None:
             # A partial, unlike a closure, follows the model into a copy or a pickle.
             wrapped = functools.partial(wrapper, model, method)
@@ -82,7 +83,7 @@ def detach(model: PreTrainedModel) -> None:
         return
     heads.detach(model)
     vars(model).pop(ATTRIBUTE).replica_hook.remove()
-    for name, wrapper in _WRAPPERS.items():
+    for name, wrapper in _wrappers(model).items():
         if getattr(vars(model).get(name), "func", None) is wrapper:
             _, method = vars(model).pop(name).args
             if method != getattr(model, name, None):
@@ -124,12 +125,13 @@ def verify(model: PreTrainedModel) -> None:
 def _name_replica(
     original: nn.Module, model: nn.Module, args: tuple[Any, ...], kwargs: Arguments
 ) -> tuple[tuple[Any, ...], Arguments] | None:
-    """A `DataParallel` replica inherits a wrapper that is bound to the original, and this hook."""
+    """Tell the wrapper which `DataParallel` replica is called, as it is bound to the original."""
     return None if model is original else (args, kwargs | {_REPLICA: model})
 
 
 @not_compiled
 def _forward(model: PreTrainedModel, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the model's own `forward`: packed if it can be, and with its documents kept apart."""
     if _REPLICA in kwargs:
         model = kwargs.pop(_REPLICA)
         forward = type(model).forward.__get__(model)
@@ -156,6 +158,7 @@ _unpack = outside_graph(packing.PackedCall.unpack)
 
 @not_compiled
 def _run(call: Call, forward: Callable[..., Any], positional: int) -> Any:
+    """Call `forward` with the call's arguments, while the call is `running.call`."""
     args, kwargs = _as_passed(call.arguments, positional)
     interrupted = running.call
     try:
@@ -166,6 +169,7 @@ def _run(call: Call, forward: Callable[..., Any], positional: int) -> Any:
 
 
 def _generate(model: PreTrainedModel, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the model's own `generate`, unless its prompt marks documents."""
     if not _is_active(model):
         return generate(*args, **kwargs)
     prompt = args[0] if args else kwargs.get("inputs")
@@ -181,7 +185,11 @@ def _generate(model: PreTrainedModel, generate: Any, /, *args: Any, **kwargs: An
         running.call = interrupted
 
 
-_WRAPPERS: dict[str, Callable[..., Any]] = {"forward": _forward, "generate": _generate}
+def _wrappers(model: PreTrainedModel) -> dict[str, Callable[..., Any]]:
+    """Return the wrapper for each attribute that holds one of the model's methods."""
+    # When accelerate takes its device hook off, `_old_forward` replaces whatever `forward` is.
+    forward = "_old_forward" if "_old_forward" in vars(model) else "forward"
+    return {forward: _forward, "generate": _generate}
 
 
 def _is_active(model: PreTrainedModel) -> bool:
@@ -223,6 +231,7 @@ def _open_forward(model: PreTrainedModel, args: tuple[Any, ...], kwargs: Argumen
         return call  # the prompt has been checked, and steps must be quick
     if outer is not None and outer.build_mask is not None:
         call.build_mask, call.packing = outer.build_mask, outer.packing
+        documents.pass_positions(outer, call)
         return call
 
     state = state_of(model)
@@ -309,7 +318,8 @@ def _without_row_results(call: Call, output: Any) -> Any:
     if (cache := cache_in(output)) is not None:
         documents.spoil(cache)
     if isinstance(output, ModelOutput) and "pooler_output" in output:
-        return type(output)(**{name: x for name, x in output.items() if name != "pooler_output"})
-    if isinstance(output, tuple) and getattr(call.model, "pooler", None) is not None:
-        return (output[0], None, *output[2:])
+        OrderedDict.__delitem__(output, "pooler_output")  # a `ModelOutput` refuses `del`
+        output.pooler_output = None
+    if isinstance(output, tuple) and [getattr(x, "ndim", None) for x in output[:2]] == [3, 2]:
+        return (output[0], None, *output[2:])  # a base model's hidden states, then its pooled ones
     return output

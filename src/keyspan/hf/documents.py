@@ -14,7 +14,7 @@ from transformers import Cache, DynamicCache
 
 import keyspan as ks
 from keyspan import Mask
-from keyspan.hf.arguments import Arguments, cache_in, takes, tokens_in
+from keyspan.hf.arguments import Arguments, accepts, cache_in, takes, tokens_in
 from keyspan.hf.markers import MARKERS, Documents, holds_numbers, read_documents
 from keyspan.hf.predicates import Cells, Predicate, to_mask
 from keyspan.hf.state import Call, configs, findings_of, parts
@@ -182,11 +182,15 @@ def keep_apart(call: Call) -> None:
     # Models compute with the mask, so it holds only 0 and 1.
     changes = {"attention_mask": torch.tensor(documents.ids > 0, device=tokens.device).long()}
     takes_positions = takes(model, "position_ids") or takes(model.base_model, "position_ids")
-    if takes_positions and not documents.has_positions:
+    if takes_positions and documents.has_positions:
+        call.positions = call.arguments["position_ids"]
+    elif takes_positions:
         if any(k.endswith("grid_thw") and x is not None for k, x in call.arguments.items()):
             raise _cannot_take(model, "no position_ids that place its images on their own axes")
         positions = documents.ranks() + findings_of(model).first_position
-        changes["position_ids"] = torch.from_numpy(positions).to(tokens.device)
+        call.positions = torch.from_numpy(positions).to(tokens.device)
+        if accepts(model, "position_ids"):
+            changes["position_ids"] = call.positions
     if memory is not None:
         changes["encoder_attention_mask"] = memory.keep
     if model.can_generate():
@@ -194,6 +198,13 @@ def keep_apart(call: Call) -> None:
     call.arguments = call.arguments | changes
     call.build_mask = functools.partial(_documents_mask, documents, memory)
     call.has_documents = True
+
+
+def pass_positions(outer: Call, call: Call) -> None:
+    """Give a base model its documents' positions, where the head around it passed it none."""
+    model, has_none = call.model, call.arguments.get("position_ids") is None
+    if has_none and outer.positions is not None and model is outer.model.base_model:
+        call.arguments = call.arguments | {"position_ids": outer.positions}
 
 
 def _labels_within(documents: Documents, arguments: Arguments) -> Arguments:
@@ -208,6 +219,7 @@ def _labels_within(documents: Documents, arguments: Arguments) -> Arguments:
 
 
 def _memory(call: Call, documents: Documents | None) -> _Memory | None:
+    """Return the encoder's documents if this is a decoder that reads some."""
     states = call.arguments.get("encoder_hidden_states")
     numbers = call.on_host.get("encoder_attention_mask")
     if states is None or (documents is None and not holds_numbers(numbers)):

@@ -3,8 +3,12 @@
 The head gets hidden states in the batch's layout, so it needs no change to be right, as long as
 the padded slots that it reads were computed. Hooks then spare its linear layers the other slots,
 and the loss of a language model is taken from the logits before they are scattered.
+
+transformers' own heads keep each slot in its place. A *custom* head, one with other people's code,
+may not, so its linear layers are spared only where they get the hidden states themselves.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,6 +28,7 @@ LOSS_ARGUMENTS = ("labels", "shift_labels", "num_items_in_batch")  # these reach
 # The padded slots that a head may read beside those with a label, from the fewest to the most.
 READS = ("none", "first", "last", "all")
 
+_KNOWN_PACKAGES = ("torch", "transformers", "peft")  # whose heads and layers are not custom
 _WIDE = 4096  # features from which a row is worth a copy of its own
 _HOOKS = "_keyspan_hooks"  # under which a linear layer keeps the handles of its hooks
 
@@ -34,7 +39,7 @@ def slots_read(trunk_call: Call, real: Tensor) -> Tensor:
     read[:, 0] = getattr(trunk_call.model, "pooler", None) is not None
     for call in trunk_call.outer_calls():
         reads = state_of(call.model).head_reads
-        if reads in ("all", None):
+        if reads in ("all", None) or is_untried(call.model):
             return torch.ones_like(real)
         if reads == "first":
             read[:, 0] = True
@@ -43,10 +48,12 @@ def slots_read(trunk_call: Call, real: Tensor) -> Tensor:
         logits_to_keep = call.arguments.get("logits_to_keep")
         if call.generating or (isinstance(logits_to_keep, int) and logits_to_keep == 1):
             read[:, -1] = True
-        if not findings_of(call.model).pools and (labels := _labels(call)) is not None:
+        if (labels := _labels(call)) is not None and labels.shape == real.shape:
             read |= labels != call.arguments.get("ignore_index", NO_LABEL)
-        elif not findings_of(call.model).pools and call.arguments.get("labels") is not None:
-            return torch.ones_like(real)
+        elif (given := call.arguments.get("labels")) is not None:
+            is_per_slot = isinstance(given, Tensor) and given.shape[:2] == real.shape
+            if is_per_slot or not findings_of(call.model).pools:
+                return torch.ones_like(real)  # such labels do not say which slots they score
     return read
 
 
@@ -61,11 +68,12 @@ def _last_token(trunk_call: Call) -> Tensor | int:
 
 def _labels(call: Call) -> Tensor | None:
     """Return, on the host, the label that each slot's output is scored against."""
-    tokens, shifted = tokens_in(call.arguments), call.on_host.get("shift_labels")
-    labels = call.on_host.get("labels") if shifted is None else shifted
+    is_shifted = call.arguments.get("shift_labels") is not None
+    labels = call.on_host.get("shift_labels" if is_shifted else "labels")
+    tokens = tokens_in(call.arguments)
     if labels is None or tokens is None or labels.shape != tokens.shape[:2]:
         return None
-    if shifted is not None or not call.model.can_generate():
+    if is_shifted or not call.model.can_generate():
         return labels
     ignored = call.arguments.get("ignore_index", NO_LABEL)
     return nn.functional.pad(labels[:, 1:], (0, 1), value=ignored)
@@ -73,7 +81,7 @@ def _labels(call: Call) -> Tensor | None:
 
 def attach(model: PreTrainedModel) -> None:
     """Hook the head's linear layers that have no hooks yet, such as a resized vocabulary's."""
-    for layer in _linear_layers(model):
+    for layer in linear_layers(model):
         if _HOOKS not in vars(layer):
             vars(layer)[_HOOKS] = (
                 layer.register_forward_pre_hook(_gather_input),
@@ -85,42 +93,67 @@ def attach(model: PreTrainedModel) -> None:
 
 
 def detach(model: PreTrainedModel) -> None:
-    for layer in _linear_layers(model):
+    """Undo `attach`."""
+    for layer in linear_layers(model):
         for hook in vars(layer).pop(_HOOKS, ()):
             hook.remove()
     if vars(model).get("_loss_function") is causal_lm_loss:
         del vars(model)["_loss_function"]
 
 
-def _linear_layers(module: nn.Module) -> list[nn.Module]:
-    """Return the linear layers below `module` that belong to no model below it."""
-    found: list[nn.Module] = []
-    for child in module.children():
-        if isinstance(child, nn.Linear):
-            found.append(child)
-        elif not isinstance(child, PreTrainedModel):
-            found += _linear_layers(child)
-    return found
+def _head_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield `module`, and the modules below it that belong to no model below it."""
+    yield module
+    if not isinstance(module, nn.Linear):
+        for child in module.children():
+            if not isinstance(child, PreTrainedModel):
+                yield from _head_modules(child)
+
+
+def linear_layers(model: PreTrainedModel) -> list[nn.Linear]:
+    return [module for module in _head_modules(model) if isinstance(module, nn.Linear)]
+
+
+def custom_classes(model: PreTrainedModel) -> frozenset[str]:
+    """Return the names of the classes that make the model's head a custom one."""
+    classes = {type(x) for x in _head_modules(model) if not isinstance(x, nn.Linear)}
+    return frozenset(
+        each.forward.__qualname__
+        for each in classes
+        if each.forward.__module__.partition(".")[0] not in _KNOWN_PACKAGES
+    )
+
+
+def is_untried(model: PreTrainedModel) -> bool:
+    """Return whether custom code has joined the model's head since it was probed for packing."""
+    state = state_of(model)
+    return state.head_reads is not None and not custom_classes(model) <= state.tried_head
 
 
 @outside_graph
 def _gather_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Give a linear layer of the head only the slots that the trunk computed, as one row."""
     call = running.call
     if call is None or call.trunk_output is None or not args:
         return None
     call.projection = None
-    packing, hidden = call.trunk_output
+    packing, packed_hidden, hidden = call.trunk_output
     x, last_slots = args[0], call.arguments.get("logits_to_keep", 0)
     if not isinstance(last_slots, int) or last_slots == 1 or x.ndim != 3:
         return None
     slot_tokens = packing.slot_tokens[:, -last_slots:]
     if x.shape[:2] != slot_tokens.shape:
         return None
+    is_hidden = x.data_ptr() == hidden[:, -last_slots:].data_ptr()
+    if custom_classes(call.model):
+        if not is_hidden:
+            return None
+        if not torch.equal(x, spread(packed_hidden.detach(), slot_tokens)):
+            return None  # the head has changed them in place
     kept = slot_tokens >= 0
     slots = kept.flatten().nonzero().flatten()
     rows = torch.arange(len(slots), device="cpu")
-    if x.data_ptr() == hidden[:, -last_slots:].data_ptr():
-        # These are the hidden states themselves, so slots that share a token are still equal.
+    if is_hidden:  # so slots that share a token are still equal
         tokens, rows = slot_tokens[kept].unique(return_inverse=True)
         firsts = torch.empty_like(tokens)
         slots = firsts.scatter_reduce_(0, rows, slots, "amin", include_self=False)
@@ -133,6 +166,7 @@ def _gather_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | 
 
 @outside_graph
 def _scatter_output(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
+    """Put the output of a layer that `_gather_input` served back into the batch's layout."""
     call = running.call
     if call is None or (projection := call.projection) is None:
         return None
@@ -156,6 +190,7 @@ class _SpreadWide(torch.autograd.Function):
         request_huge_pages(scattered)
         rows = slot_rows.flatten()
         is_padding = rows < 0
+        # A run is a stretch of padding, or of slots whose packed rows follow each other.
         shifts = torch.where(is_padding, len(rows), rows - torch.arange(len(rows), device="cpu"))
         run_lengths = shifts.unique_consecutive(return_counts=True)[1]
         first_rows = rows[run_lengths.cumsum(0) - run_lengths].tolist()

@@ -81,6 +81,7 @@ def read_documents(
 
 
 def _numbers(mask: Tensor | None, batch: int, slots: int) -> Array:
+    """Return each slot's document number by the `attention_mask`, which is 0 for padding."""
     numbers = np.ones((batch, slots), np.int64)
     if mask is not None and len(mask) in (1, batch):
         numbers[:, mask.shape[1] :] = 0  # as transformers reads a short mask
@@ -161,6 +162,7 @@ def _changes(ids: Array, real: Array) -> Array:
 
 
 def _numbered_starts(numbers: Array) -> Array:
+    """Flag the tokens at which the document number changes. A number may not come back."""
     starts = _changes(numbers, numbers != 0)
     for row, boundaries in zip(numbers, starts, strict=True):
         if boundaries.any() and boundaries.sum() >= len(np.unique(row[row != 0])):
@@ -172,7 +174,7 @@ def _numbered_starts(numbers: Array) -> Array:
 
 
 def _cu_ids(cu_seq_lens: Tensor, real: Array) -> Array:
-    """`cu_seq_lens_q` counts through the whole batch: all of its slots, or its real tokens."""
+    """Return each slot's document. `cu_seq_lens_q` counts all slots of the batch, or real ones."""
     ids = ids_from_cu_seqlens(cu_seq_lens).numpy().ravel()
     if len(ids) == real.size:
         return ids.reshape(real.shape)
@@ -187,6 +189,7 @@ def _cu_ids(cu_seq_lens: Tensor, real: Array) -> Array:
 
 
 def _seq_starts(seq_idx: Any, real: Array, past: int) -> Array:
+    """Flag the tokens at which `seq_idx` starts a document."""
     ids = np.asarray(seq_idx)
     if ids.shape != real.shape:
         raise ValueError(f"seq_idx is {ids.shape}. Pass one id a token, as {real.shape}.")

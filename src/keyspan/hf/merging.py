@@ -5,8 +5,11 @@ from torch import Tensor, nn
 
 from keyspan.hf.arguments import to_host
 from keyspan.hf.state import Call, Trunk
+from keyspan.torch_internals import forward_hooks
 
 _NOISE_WORDS = ("drop", "jitter", "noise")  # in the names of attributes that hold a rate
+# Their hooks on the embeddings shard them, add noise or turn gradients on, and read no gradient.
+_TRAINING_PACKAGES = ("torch", "transformers", "peft", "trl", "accelerate", "deepspeed")
 
 
 def rows_may_merge(call: Call, trunk: Trunk) -> bool:
@@ -14,7 +17,15 @@ def rows_may_merge(call: Call, trunk: Trunk) -> bool:
     is_causal = call.arguments.get("is_causal", getattr(call.model.config, "is_causal", True))
     if not trunk.is_causal or is_causal is False or call.arguments.get("input_ids") is None:
         return False
+    if torch.is_grad_enabled() and _is_watched(call.model.get_input_embeddings()):
+        return False
     return not call.wants_weights and not (call.model.training and is_noisy(call.model))
+
+
+def _is_watched(embeddings: nn.Module) -> bool:
+    """Return whether a hook could ask for each slot's own gradient, as a saliency map does."""
+    functions = [getattr(hook, "func", hook) for hook in forward_hooks(embeddings)]
+    return any(f.__module__.partition(".")[0] not in _TRAINING_PACKAGES for f in functions)
 
 
 def is_noisy(model: nn.Module) -> bool:
@@ -34,7 +45,7 @@ def is_noisy(model: nn.Module) -> bool:
     return False
 
 
-def slot_ids(per_slot: dict[str, Tensor], real: Tensor, embeddings: Tensor | None) -> Tensor:
+def slot_ids(per_slot: dict[str, Tensor], real: Tensor, embeddings: Tensor | None = None) -> Tensor:
     """Return `(batch, length, n)` integers that say all that decides a slot's result."""
     columns = [*per_slot.values(), real, ranks(real)]
     if embeddings is not None:

@@ -9,6 +9,7 @@ The *trunk* is the part of a model that turns tokens into hidden states. Its wra
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -19,16 +20,26 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 import keyspan as ks
 from keyspan import Mask
 from keyspan.hf import heads, merging
-from keyspan.hf.arguments import Arguments, cache_in, cache_keyword, tokens_in
+from keyspan.hf.arguments import Arguments, cache_in, cache_keyword, takes, tokens_in
 from keyspan.hf.masks import LayerMask, layer_mask
 from keyspan.hf.predicates import Cells, Predicate, depends_on_slots_alone, to_mask
-from keyspan.hf.state import Call, CannotMergeError, CannotPackError, Trunk, findings_of, state_of
+from keyspan.hf.state import (
+    Call,
+    CannotMergeError,
+    CannotPackError,
+    Trunk,
+    TrunkOutput,
+    findings_of,
+    state_of,
+)
 from keyspan.mask.packing import Packing
-from keyspan.torch_internals import has_hooks, tree_leaves, tree_map_only
+from keyspan.torch_internals import forward_hooks, has_hooks, tree_leaves, tree_map_only
 
 # Without padding, a batch is packed only if this share of its slots repeat a prefix. A start token
 # that all rows share does not pay for the copies.
 _WORTH_MERGING = 0.05
+# PEFT's hooks hand these to its layers, for mixed and activated adapters: a value a sequence.
+_PER_SEQUENCE_KEYWORDS = frozenset({"adapter_names", "alora_offsets"})
 
 
 def default_positions(style: str, first: int, real: Tensor, ids: Tensor | None) -> Tensor:
@@ -59,6 +70,8 @@ def pack_call(call: Call, may_merge: bool) -> "PackedCall | None":
         first = findings_of(call.model).first_position
         ids = per_slot.get("input_ids")
         per_slot["position_ids"] = default_positions(trunk.positions, first, real, ids)
+    if takes(call.model, "token_type_ids") and _has_type_buffer(call.model):
+        per_slot.setdefault("token_type_ids", torch.zeros_like(real, dtype=torch.int64))
     kept = real | heads.slots_read(call, real)
     if trunk.reads_last_position:
         kept.view(-1)[per_slot["position_ids"].expand_as(kept).argmax()] = True
@@ -67,21 +80,34 @@ def pack_call(call: Call, may_merge: bool) -> "PackedCall | None":
     if kept.all() and not may_merge:
         return None
 
-    embeddings = _embed_in_batch(call, trunk)
     mask = ks.padding(kept, rows=True)
     if trunk.is_causal:
         mask &= ks.causal(kept.shape[1])
-    packing = ks.pack(mask, merging.slot_ids(per_slot, real, embeddings) if may_merge else None)
+    packing = ks.pack(mask, merging.slot_ids(per_slot, real) if may_merge else None)
     length = len(packing.token_slots)
     if kept.all() and length > (1 - _WORTH_MERGING) * kept.numel():
         return None
-    if length > trunk.longest_row:
+    # A hook may give equal ids other embeddings, and then they share nothing.
+    is_hooked = trunk.takes_embeddings and has_hooks(call.model.get_input_embeddings())
+    if (int(kept.sum()) if is_hooked else length) > trunk.longest_row:
         return None
+
+    # The call is packed from here on. Sharded embeddings must run once on each rank.
+    embeddings = None
+    if is_hooked and (ids := call.arguments.get("input_ids")) is not None:
+        embeddings = call.model.get_input_embeddings()(ids)  # in the layout that the hook expects
+        if length < kept.sum():
+            packing = ks.pack(mask, merging.slot_ids(per_slot, real, embeddings))
     return PackedCall(call, trunk, packing, mask, real, per_slot, embeddings)
 
 
+def _has_type_buffer(model: nn.Module) -> bool:
+    """Return whether the model cuts its default token types from a buffer, which a row outgrows."""
+    return hasattr(getattr(model, "embeddings", None), "token_type_ids")
+
+
 def _can_pack(call: Call, trunk: Trunk, tokens: Tensor) -> bool:
-    """Return whether every tensor among the arguments is one that packing understands."""
+    """Return whether packing understands the call: its arguments, its cache and its hooks."""
     arguments = call.arguments
     if call.has_documents or call.build_mask is not None or not tokens.numel():
         return False
@@ -89,7 +115,7 @@ def _can_pack(call: Call, trunk: Trunk, tokens: Tensor) -> bool:
         return False
     if any(state_of(outer.model).trunk for outer in call.outer_calls()):
         return False  # the outermost trunk has decided
-    if tokens.shape[1] > trunk.longest_row:
+    if tokens.shape[1] > trunk.longest_row or _adapts_each_sequence(call):
         return False
     cache = cache_in(arguments)
     if cache is not None and (cache.get_seq_length() > 0 or not trunk.fills_cache):
@@ -104,6 +130,15 @@ def _can_pack(call: Call, trunk: Trunk, tokens: Tensor) -> bool:
         return False  # such as images, or an encoder's states
     # NEFTune's noise depends on the batch's shape, and this model embeds its own tokens.
     return trunk.takes_embeddings or not merging.is_noisy(call.model.get_input_embeddings())
+
+
+def _adapts_each_sequence(call: Call) -> bool:
+    """Return whether PEFT is telling its layers what to do by a sequence's place in the batch."""
+    models = [each.model for each in (call, *call.outer_calls())]
+    if not any("peft_config" in vars(model) for model in models):
+        return False
+    hooks = (hook for module in models[-1].modules() for hook in forward_hooks(module))
+    return any(_PER_SEQUENCE_KEYWORDS.intersection(getattr(hook, "keywords", ())) for hook in hooks)
 
 
 def _per_slot_names(call: Call) -> list[str]:
@@ -145,12 +180,22 @@ def _makes_cache(call: Call, trunk: Trunk) -> bool:
     return not (is_training and any(vars(x).get("gradient_checkpointing") for x in model.modules()))
 
 
-def _embed_in_batch(call: Call, trunk: Trunk) -> Tensor | None:
-    """Embed the ids in the batch's layout, if a hook such as NEFTune's could notice."""
-    ids, embedding = call.arguments.get("input_ids"), call.model.get_input_embeddings()
-    if ids is None or not trunk.takes_embeddings or not has_hooks(embedding):
-        return None
-    return embedding(ids)
+def _batch_mask(
+    packing: Packing,
+    real: Tensor,
+    known: dict[Predicate, Mask],
+    predicate: Predicate,
+    cells: Cells,
+    keep: Tensor | None,
+) -> Mask:
+    """Return the mask that a layer would have had in the batch. `cells` are the row's."""
+    tokens = len(packing.token_slots)
+    if cells[:5] != (1, tokens, tokens, 0, 0) or not depends_on_slots_alone(predicate):
+        raise CannotPackError
+    if predicate in known:
+        return known[predicate]
+    batch, length = real.shape
+    return to_mask(predicate, Cells(batch, length, length, 0, 0, ranks=merging.ranks(real)), real)
 
 
 class PackedCall:
@@ -170,8 +215,10 @@ class PackedCall:
         kept_slots = int((packing.slot_tokens >= 0).sum())
         # Unless a head reads some padding, the mask that was packed is that of a plain layer.
         plain = causal_mask_function if trunk.is_causal else bidirectional_mask_function
-        self._masks: dict[Predicate, Mask] = {plain: mask} if kept_slots == real.sum() else {}
-        self.row = dataclasses.replace(call, build_mask=self._batch_mask, packing=packing)
+        known: dict[Predicate, Mask] = {plain: mask} if kept_slots == real.sum() else {}
+        # A bound method would make a cycle, and keep the logits until Python next collects garbage.
+        build_mask = functools.partial(_batch_mask, packing, real, known)
+        self.row = dataclasses.replace(call, build_mask=build_mask, packing=packing)
 
         tokens = tokens_in(call.arguments)
         assert tokens is not None
@@ -209,17 +256,6 @@ class PackedCall:
         cells = Cells(1, length, length, 0, 0, made.device)
         return layer_mask(self.row, made.rule[0], cells, None, made.dtype)
 
-    def _batch_mask(self, predicate: Predicate, cells: Cells, keep: Tensor | None) -> Mask:
-        """Return the mask that a layer would have had in the batch. `cells` are the row's."""
-        tokens = len(self._packing.token_slots)
-        if cells[:5] != (1, tokens, tokens, 0, 0) or not depends_on_slots_alone(predicate):
-            raise CannotPackError
-        if predicate in self._masks:
-            return self._masks[predicate]
-        batch, length = self._real.shape
-        cells = Cells(batch, length, length, 0, 0, ranks=merging.ranks(self._real))
-        return to_mask(predicate, cells, self._real)
-
     def unpack(self, output: Any) -> Any:
         """Return the row's output in the batch's layout, and fill the caller's cache."""
         state = self._random_state
@@ -238,14 +274,16 @@ class PackedCall:
                 fields[name] = tree_map_only(Tensor, lambda x, k=name: self._scatter(k, x), value)
         if self._cache is not None:
             self._fill(self._cache)
+        hidden = output["last_hidden_state"], fields["last_hidden_state"]
         for outer in self._call.outer_calls():
-            outer.trunk_output = self._packing, fields["last_hidden_state"]
+            outer.trunk_output = TrunkOutput(self._packing, *hidden)
         for name, value in fields.items():
             output[name] = value
         wants_tuple = self._call.arguments.get("return_dict", model.config.return_dict) is False
         return output.to_tuple() if wants_tuple else output
 
     def _scatter(self, name: str, x: Tensor) -> Tensor:
+        """Return one tensor of the output `name` in the batch's layout."""
         batch, length = self._real.shape
         tokens = len(self._packing.token_slots)
         if name == "attentions":  # the attention function returns them in the batch's layout
@@ -258,6 +296,7 @@ class PackedCall:
         raise CannotPackError
 
     def _fill(self, cache: Cache) -> None:
+        """Move the row's keys and values into the caller's cache, in the batch's layout."""
         layers: list[Any] = self._row_cache.layers
         for index, layer in enumerate(layers):
             if layer.get_seq_length():

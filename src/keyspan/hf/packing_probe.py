@@ -5,20 +5,31 @@ whole model where they can, since a sharded model gathers its weights there.
 """
 
 import math
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from keyspan.hf import heads
-from keyspan.hf.arguments import Arguments, cache_in, cache_keyword, takes
+from keyspan.hf.arguments import (
+    Arguments,
+    accepts,
+    as_passed,
+    by_name,
+    cache_in,
+    cache_keyword,
+    takes,
+)
 from keyspan.hf.documents import row_limit
 from keyspan.hf.packing import default_positions
 from keyspan.hf.probe import MODEL_ERRORS, device_of_weights, inference, ordinary_tokens
-from keyspan.hf.state import Trunk, configs, findings_of, parts, state_of
+from keyspan.hf.state import Trunk, configs, findings_of, outermost, parts, state_of
+from keyspan.torch_internals import tree_leaves
 
 # A full row, one that shares a prefix with it, one padded on the left, and one with a hole.
 _KEEP = [
@@ -64,7 +75,7 @@ class _Trial:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        self.subject: nn.Module = model  # the part that the passes call
+        self.subject = model  # the part that the passes call
         self.tolerance = _MARGIN * findings_of(model).tolerance
         self.keep = torch.tensor(_KEEP, device=device_of_weights(model))
         ids = torch.tensor(ordinary_tokens(model, self.keep.numel()), device=self.keep.device)
@@ -77,10 +88,13 @@ class _Trial:
         self.trunks: list[PreTrainedModel] = []  # outermost first
 
     def run(self) -> None:
+        """Leave the settings that pack the model right on its parts, or refuse it."""
         forget(self.model)
         expected = self._first_pass()
         if not any(takes(trunk, "position_ids") for trunk in self.trunks):
             raise _refusal(self.model, "it takes no position_ids, which packed tokens need")
+        if "pooled" in expected and getattr(self.trunks[0], "pooler", None) is None:
+            raise _refusal(self.model, "it has no pooler that could run apart from its layers")
         trunk = self._describe(expected)
         self._set(trunk, "none")
         if not self._matches(expected, "hidden", "pooled"):
@@ -100,7 +114,8 @@ class _Trial:
         if self.subject is not self.model:  # its head needs other inputs, as multiple choice does
             self._set(trunk, "last" if trunk.is_causal else "first")
             return
-        for reads in heads.READS:
+        shows_results = any(name.isdigit() for name in expected)
+        for reads in heads.READS if shows_results else ["all"]:
             self._set(trunk, reads)
             if self._matches(expected, *expected.keys() - {"cache"}):
                 return
@@ -114,6 +129,13 @@ class _Trial:
                 return self._pass(use_cache=True)
             except MODEL_ERRORS as error:
                 failure = error
+            if heads.custom_classes(self.model):
+                raise ValueError(
+                    f"model is a {type(self.model).__name__}, which keyspan cannot pack: its own "
+                    f"head fails on input_ids and attention_mask alone ({failure}), so the slots "
+                    "that it reads are unknown. If it reads no padding, call "
+                    "enable(model.base_model, pack=True)."
+                ) from failure
         raise _refusal(self.model, f"it fails on a padded batch ({failure})") from failure
 
     def _describe(self, expected: dict[str, Any]) -> Trunk:
@@ -157,24 +179,34 @@ class _Trial:
         return self._error(*steps) <= self.tolerance
 
     def _set(self, trunk: Trunk | None, head_reads: str) -> None:
+        """Make the next passes pack with these settings, or run unpacked if `trunk` is `None`."""
         for part in parts(self.model):
             is_trunk = any(part is found for found in self.trunks)
             state_of(part).trunk = trunk if is_trunk else None
             holds_trunk = not is_trunk and any(inner is self.trunks[0] for inner in parts(part))
             state_of(part).head_reads = head_reads if holds_trunk else None
+            if holds_trunk:
+                state_of(part).tried_head = heads.custom_classes(part)
+                heads.attach(part)  # now, so that the hooks of `_open_head` come before these
 
     def _pass(self, **changes: Any) -> dict[str, Any]:
-        """Return the trunk's `hidden`, `pooled` and `cache`, and the head's tensors by name."""
-        inputs: Arguments = {"input_ids": self.ids, "attention_mask": self.keep, "use_cache": False}
+        """Return the trunk's `hidden`, `pooled` and `cache`, and the head's tensors by number."""
+        batch: Arguments = {"input_ids": self.ids, "attention_mask": self.keep}
+        options: Arguments = {"use_cache": False, "return_dict": True}
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
-            inputs["output_router_logits"] = True
-        with self._watch() as seen:
-            output = self.subject(**inputs | changes, return_dict=True)
+            # A router's loss fails in a cached step, whose mask is longer than its tokens.
+            options["output_router_logits"] = cache_in(changes) is None
+        for name, value in changes.items():
+            (batch if name in batch else options)[name] = value
+        accepted = {name: x for name, x in options.items() if accepts(self.subject, name)}
+        with self._watch() as seen, self._open_head(), self._tell_trunk(options):
+            output = self.subject(**batch, **accepted)
         self.trunks = self.trunks or [part for part, _ in reversed(seen)]
         if not seen:
             return {}
         trunk_output = seen[-1][1]
-        results: dict[str, Any] = {name: x for name, x in output.items() if isinstance(x, Tensor)}
+        values = output.values() if isinstance(output, ModelOutput) else tree_leaves(output)
+        results: Arguments = {str(i): x for i, x in enumerate(values) if isinstance(x, Tensor)}
         results |= {"hidden": trunk_output.last_hidden_state, "cache": cache_in(trunk_output)}
         if (pooled := trunk_output.get("pooler_output")) is not None:
             results["pooled"] = pooled
@@ -190,12 +222,47 @@ class _Trial:
             if is_trunk and takes(part, "input_ids"):
                 seen.append((part, output))
 
-        hooks = [part.register_forward_hook(note_output) for part in parts(self.subject)]
-        try:
+        with ExitStack() as hooks:
+            for part in parts(self.subject):
+                hooks.enter_context(part.register_forward_hook(note_output))
             yield seen
-        finally:
-            for hook in hooks:
-                hook.remove()
+
+    @contextmanager
+    def _open_head(self) -> Iterator[None]:
+        """Let the head's linear layers show what they read, even while their weights are zero."""
+        prober = threading.get_ident()
+
+        def add_input(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+            if threading.get_ident() != prober or not args:  # another model may share the layer
+                return output
+            return output + args[0][..., :1].to(output)
+
+        is_head = bool(outermost(self.subject))
+        with ExitStack() as hooks:
+            for layer in heads.linear_layers(self.subject) if is_head else []:
+                hooks.enter_context(layer.register_forward_hook(add_input, prepend=True))
+            yield
+
+    @contextmanager
+    def _tell_trunk(self, options: Arguments) -> Iterator[None]:
+        """Hand `options` to the model inside a custom head, which may not pass them on."""
+        wants_tuple = False
+
+        def add_options(part: PreTrainedModel, args: Any, kwargs: Arguments) -> Any:
+            nonlocal wants_tuple
+            arguments = by_name(part, args, kwargs)
+            wants_tuple = arguments.get("return_dict", part.config.return_dict) is False
+            accepted = {name: x for name, x in options.items() if accepts(part, name)}
+            return as_passed(arguments | accepted, len(args))
+
+        def restore_tuple(part: PreTrainedModel, args: Any, output: Any) -> Any:
+            return output.to_tuple() if wants_tuple else output
+
+        with ExitStack() as hooks:
+            for part in outermost(self.subject) if heads.custom_classes(self.subject) else []:
+                hooks.enter_context(part.register_forward_pre_hook(add_options, with_kwargs=True))
+                hooks.enter_context(part.register_forward_hook(restore_tuple))
+            yield
 
     def _matches(self, expected: dict[str, Any], *names: str) -> bool:
         """Return whether a pass is packed, and gives the expected results of these names."""

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from keyspan.hf.arguments import takes
 from keyspan.hf.state import Findings, eager_attention, outermost, parts, state_of
+from keyspan.torch_internals import tree_leaves
 
 _UNTRIED = Findings("it could not be checked, since it does not run on token ids alone")
 _MIXES = "it carries data between them, through a convolution, a recurrence or a mask of its own"
@@ -33,6 +34,10 @@ MODEL_ERRORS = (ValueError, TypeError, AttributeError, IndexError, KeyError, Run
 
 class RefusalError(ValueError):
     """The model cannot run on keyspan at all."""
+
+
+class _PoolsError(ValueError):
+    """The model gave one result for each row, where the probe needs one for each token."""
 
 
 def _refusal(model: nn.Module, reason: str) -> RefusalError:
@@ -52,6 +57,7 @@ def check_structure(model: PreTrainedModel) -> None:
 
 
 def _dispatches(module: nn.Module) -> bool:
+    """Return whether the file that defines the module looks attention up in the registry."""
     source = sys.modules.get(type(module).forward.__module__)
     return hasattr(source, "ALL_ATTENTION_FUNCTIONS")
 
@@ -74,10 +80,16 @@ def examine(model: PreTrainedModel) -> None:
 
 def _examine(model: PreTrainedModel) -> None:
     # A head that pools, or that needs more than tokens, is checked through the models inside it.
+    pools = False
     for subject in dict.fromkeys([model, model.base_model]):
-        if isinstance(subject, PreTrainedModel) and (findings := _try(subject)):
-            _note(model, findings)
-            if subject is not model and not model.can_generate():
+        try:
+            findings = _try(subject) if isinstance(subject, PreTrainedModel) else None
+        except _PoolsError:
+            pools = True
+            continue
+        if findings:
+            _note(model, findings._replace(pools=False))  # only the head may pool
+            if pools or findings.pools or (subject is not model and not model.can_generate()):
                 state_of(model).findings = findings._replace(pools=True)
             return
     for inner in outermost(model):
@@ -93,7 +105,7 @@ def _try(model: PreTrainedModel) -> Findings | None:
         return None
     try:
         trial = _Trial(model)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, _PoolsError):
         raise
     except Exception:  # eager attention fails too, so the model needs other inputs
         return None
@@ -101,6 +113,7 @@ def _try(model: PreTrainedModel) -> Findings | None:
 
 
 def _note(model: PreTrainedModel, findings: Findings) -> None:
+    """Give `findings` to each part of the model whose own are not final."""
     for state in map(state_of, parts(model)):
         if not state.is_verified:
             state.findings = findings
@@ -123,6 +136,11 @@ def inference(model: PreTrainedModel) -> Iterator[None]:
 def device_of_weights(model: nn.Module) -> torch.device:
     # Offloaded weights are on "meta", and their hooks move the inputs.
     return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+
+
+def float_tensors(output: Any) -> list[Tensor]:
+    """Return a model's results in order, whether it gave a tensor, a tuple or a dictionary."""
+    return [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
 def relative_errors(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -150,6 +168,7 @@ class _Trial:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.embeddings = model, model.get_input_embeddings()
+        self.pools = False  # whether a head also gives a result for each row, as in pre-training
         self.eps = torch.finfo(model.dtype).eps
         self.document, self.other, self.another = self._documents()
         with self._eager(), self.embeddings.register_forward_hook(self._note_precision):
@@ -174,7 +193,8 @@ class _Trial:
         except IndexError as error:
             reason = f"it cannot take the {2 * _LENGTH - 1} tokens that would check it ({error})"
             raise _refusal(self.model, reason) from error
-        return self._try_documents(alone)._replace(reads_padding=sides, tolerance=self.tolerance)
+        findings = self._try_documents(alone)
+        return findings._replace(reads_padding=sides, pools=self.pools, tolerance=self.tolerance)
 
     def _eager(self) -> AbstractContextManager[None]:
         """Switch to eager attention, unless a model inside has been checked and may be running."""
@@ -182,6 +202,7 @@ class _Trial:
         return nullcontext() if in_use else eager_attention(self.model)
 
     def _documents(self) -> list[list[int]]:
+        """Return the document that is watched, and two shorter ones to put beside it."""
         tokens = ordinary_tokens(self.model, 3 * _LENGTH)
         mask_token = getattr(self.model.config.get_text_config(), "mask_token_id", None)
         if mask_token is not None and mask_token < getattr(self.embeddings, "num_embeddings", 0):
@@ -206,12 +227,18 @@ class _Trial:
         if hasattr(outputs, "start_logits"):  # question answering
             output = torch.stack([outputs.start_logits, outputs.end_logits], -1)
         else:
-            output = outputs[0]
+            output, *others = float_tensors(outputs)
+            if second_row is not None and self.model.base_model is not self.model:
+                per_row = [x for x in others if x.ndim in (1, 2) and len(x) == len(rows)]
+                self.pools = any(x.shape != output.shape[:2] for x in per_row)
+        if output.ndim in (1, 2) and len(output) == len(rows):
+            raise _PoolsError(f"its output is {tuple(output.shape)}, one result a row")
         if output.ndim != 3 or output.shape[:2] != (len(rows), len(numbers)):
             raise ValueError(f"its output is {tuple(output.shape)}, not one vector a token")
         return output[0].cpu()[torch.tensor(numbers, device="cpu") == max(numbers)].float()
 
     def _compare(self, ours: Tensor, eager: Tensor) -> float:
+        """Return the usual token's error, and refuse the model if rounding cannot explain it."""
         # The median, since in 16 bits rounding can send single tokens to other experts.
         error = float(relative_errors(ours, eager).median())
         if error > max(1e-2, _MARGIN * math.sqrt(self.eps), _MARGIN * self.rounding):
@@ -254,6 +281,7 @@ class _Trial:
                 return None
 
     def _reads_padding(self, side: str) -> bool:
+        """Return whether the document's output depends on padding on this side of it."""
         if self._gets_nan(side, 0) is False:
             return False
         # NaN also passes where a model multiplies its padding by zero.
@@ -278,6 +306,7 @@ class _Trial:
         return Findings(fault) if fault else Findings(None, first_position)
 
     def _documents_fault(self, alone: Tensor) -> tuple[str | None, float]:
+        """Return why a second document differs from itself alone, if it does, and by how much."""
         if self._gets_nan("left", 1):
             return _MIXES, math.inf
         first, second = (self._beside(other, "left", 1) for other in (self.other, self.another))

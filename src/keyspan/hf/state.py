@@ -30,7 +30,7 @@ class Findings(NamedTuple):
     documents_fault: str | None = None  # why it refuses several documents in a row
     first_position: int = 0  # of a document that runs alone
     reads_padding: tuple[str, ...] = ()  # "left", "right": the padding that real tokens depend on
-    pools: bool = False  # whether its head gives one result for each row
+    pools: bool = False  # whether its head gives a result for each whole row
     tolerance: float = 0.0  # the relative error that its rounding explains
 
 
@@ -38,8 +38,8 @@ class Trunk(NamedTuple):
     """How to pack the part of a model that turns tokens into hidden states."""
 
     positions: str  # what it counts to make its own position_ids: "slots", "mask" or "ids"
-    is_causal: bool
-    has_cache: bool
+    is_causal: bool  # whether no token depends on a later one, so that prefixes can be shared
+    has_cache: bool  # whether it returns a cache under `use_cache=True`
     reads_last_position: bool  # whether its rotary frequencies depend on the batch's last position
     longest_row: float  # past which a layer that counts along the row would notice the packing
     takes_embeddings: bool = False  # whether inputs_embeds give what the ids give
@@ -58,15 +58,24 @@ class CannotMergeError(Exception):
 class State:
     """Each `PreTrainedModel` inside a switched model has one of these."""
 
-    replica_hook: Any
+    replica_hook: Any  # the handle of the hook that serves `DataParallel`
     findings: Findings | None = None  # None until the probe starts
     is_verified: bool = False  # whether `findings` are final
     is_probing: bool = False
     is_ready: bool = False  # whether all probes have ended, so that a call need not wait for them
-    implementation_before: str | None = None
+    implementation_before: str | None = None  # the attention that `disable` goes back to
     packs: bool = False  # whether `pack=True` was asked for
     trunk: Trunk | None = None  # set on a trunk that packs
     head_reads: str | None = None  # set on a model around such a trunk: one of `heads.READS`
+    tried_head: frozenset[str] = frozenset()  # its `heads.custom_classes` when that was found
+
+
+class TrunkOutput(NamedTuple):
+    """The last hidden states of a packed trunk."""
+
+    packing: Packing
+    packed: Tensor  # `(1, tokens, width)`
+    scattered: Tensor  # in the batch's layout, as the head gets them
 
 
 @dataclass
@@ -86,19 +95,20 @@ class Call:
     model: PreTrainedModel
     arguments: Arguments
     outer: "Call | None"  # the running call of a model that holds this one
-    wants_weights: bool = False
-    is_generate: bool = False
+    wants_weights: bool = False  # whether `output_attentions` is on
+    is_generate: bool = False  # whether this is the call of `generate` itself
     generating: bool = False  # whether `generate` is running, here or further out
     cached: bool = False  # whether the outermost caller passed a cache
     read: Arguments = field(default_factory=dict)  # the arguments that were searched for documents
     on_host: Arguments = field(default_factory=dict)  # copies of its integer tensors
     # Where rows hold several sequences, this builds the masks in place of the usual rule.
     build_mask: Callable[..., Any] | None = None
-    has_documents: bool = False
-    may_pack: bool = False
+    has_documents: bool = False  # whether this call, and no outer one, found documents marked
+    positions: Tensor | None = None  # of those documents' tokens, for the base model
+    may_pack: bool = False  # whether the model is a trunk under `pack=True`
     packing: Packing | None = None  # in a trunk that runs on the packed row
-    trunk_output: tuple[Packing, Tensor] | None = None  # in a head: the scattered hidden states
-    projection: Projection | None = None
+    trunk_output: TrunkOutput | None = None  # in a head, once its trunk has run packed
+    projection: Projection | None = None  # in such a head
 
     def outer_calls(self) -> Iterator["Call"]:
         """Yield the calls of `forward` that are running around this one, innermost first."""
@@ -116,10 +126,12 @@ running = _Running()  # this thread's innermost call
 
 
 def is_attached(model: nn.Module) -> bool:
+    """Return whether the model has a `State`, and keyspan's wrappers on its methods."""
     return ATTRIBUTE in vars(model)
 
 
 def is_switched(model: nn.Module) -> bool:
+    """Return whether the model's config names keyspan as its attention."""
     return getattr(vars(model).get("config"), "_attn_implementation", None) == NAME
 
 
@@ -193,6 +205,7 @@ def switch_configs(model: nn.Module, implementation: str) -> Callable[[], None]:
 
 @contextmanager
 def eager_attention(model: nn.Module) -> Iterator[None]:
+    """Run this model, and no other, on transformers' eager attention."""
     undo = switch_configs(model, "eager")
     try:
         yield

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from keyspan.hf import calls, packing_probe, probe
+from keyspan.hf import calls, heads, packing_probe, probe
 from keyspan.hf.state import (
     ENABLED_NAME,
     NAME,
@@ -70,8 +70,9 @@ def enable(model: Model, *, pack: bool = False) -> Model:
         if not all(map(is_switched, parts(model))):
             undo.callback(switch_configs(model, ENABLED_NAME))
         for root in roots:
-            if state_of(root).packs != pack:
-                undo.callback(_set_packing, root, not pack)
+            packed_before = state_of(root).packs
+            if packed_before != pack or any(map(heads.is_untried, parts(root))):
+                undo.callback(_set_packing, root, packed_before)
                 _set_packing(root, pack)
             if not any(weight.is_meta for weight in root.parameters()):  # else at its first call
                 calls.verify(root)
@@ -80,6 +81,7 @@ def enable(model: Model, *, pack: bool = False) -> Model:
 
 
 def _set_packing(model: PreTrainedModel, pack: bool) -> None:
+    """Turn packing on or off. The next call, or `verify`, then probes the model for it."""
     for state in map(state_of, parts(model)):
         state.is_ready = False
         state.packs = pack
@@ -101,6 +103,7 @@ def disable(model: Model) -> Model:
 
 
 def _roots(model: object) -> list[PreTrainedModel]:
+    """Return the outermost transformers models that `model` is or holds."""
     if isinstance(model, PreTrainedModel):
         return [model]
     if isinstance(model, nn.Module) and (roots := outermost(model)):
