@@ -75,7 +75,7 @@ class _Trial:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        self.subject = model  # the part that the passes call
+        self.subject: Any = model  # the part that the passes call
         self.tolerance = _MARGIN * findings_of(model).tolerance
         self.keep = torch.tensor(_KEEP, device=device_of_weights(model))
         ids = torch.tensor(ordinary_tokens(model, self.keep.numel()), device=self.keep.device)
