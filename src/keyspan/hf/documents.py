@@ -163,7 +163,7 @@ def spoil(cache: Cache) -> None:
 # Running each document as if alone
 
 
-class _Memory(NamedTuple):
+class _EncoderDocuments(NamedTuple):
     """The encoder's documents, as a decoder with documents sees them."""
 
     keep: Tensor  # the cross-attention mask is known by this object
@@ -218,7 +218,7 @@ def _labels_within(documents: Documents, arguments: Arguments) -> Arguments:
     }
 
 
-def _memory(call: Call, documents: Documents | None) -> _Memory | None:
+def _memory(call: Call, documents: Documents | None) -> _EncoderDocuments | None:
     """Return the encoder's documents if this is a decoder that reads some."""
     states = call.arguments.get("encoder_hidden_states")
     numbers = call.on_host.get("encoder_attention_mask")
@@ -229,12 +229,12 @@ def _memory(call: Call, documents: Documents | None) -> _Memory | None:
             f"{type(call.model).__name__} cannot tell which of the encoder's documents each of its "
             "own reads. Pass document numbers in the attention masks of both sides."
         )
-    return _Memory((numbers != 0).to(states.device), numbers)
+    return _EncoderDocuments((numbers != 0).to(states.device), numbers)
 
 
 def _documents_mask(
     documents: Documents,
-    memory: _Memory | None,
+    memory: _EncoderDocuments | None,
     predicate: Predicate,
     cells: Cells,
     keep: Tensor | None,

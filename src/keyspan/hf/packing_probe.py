@@ -57,7 +57,7 @@ def examine(model: PreTrainedModel) -> None:
         raise _refusal(model, "it is an encoder-decoder")
     try:
         with inference(model):
-            _Trial(model).run()
+            _PackingTrial(model).run()
     except BaseException:
         forget(model)
         raise
@@ -70,7 +70,7 @@ def forget(model: PreTrainedModel) -> None:
         heads.detach(part)
 
 
-class _Trial:
+class _PackingTrial:
     """The passes that find a model's `Trunk` and what its head reads."""
 
     def __init__(self, model: PreTrainedModel) -> None:
