@@ -171,7 +171,8 @@ def varlen(problem: Problem, mask: Spans, name: Hashable, pieces: Pieces) -> Ten
     cu_queries = upload_once(mask, (name, "cu_queries"), device, lambda: pieces.cu_queries)
     cu_keys = upload_once(mask, (name, "cu_keys"), device, lambda: pieces.cu_keys)
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, addend: None = None) -> Tensor:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, addend: Tensor | None = None) -> Tensor:
+        """`addend` is always `None`: the varlen call takes none."""
         options: dict[str, Any] = {"scale": problem.scale, "window_size": pieces.window}
         group = q.shape[1] // k.shape[1]
         q, k, v = [x.squeeze(0).transpose(0, 1) for x in (q, k, v)]  # (tokens, heads, dim)

@@ -89,11 +89,11 @@ def _as_one_sequence(problem: Problem) -> Problem:
         by_head = np.broadcast_to(rows, (batch, heads, q_len)).swapaxes(0, 1)
         return from_rows((1, heads, batch * q_len, kv_len), mask, by_head.ravel())
 
-    mask = problem.mask
-    if isinstance(mask, Spans):
-        mask = mask.cached(("one sequence", batch), lambda: joined_spans(problem.mask))
+    given = problem.mask
+    if isinstance(given, Spans):
+        mask = given.cached(("one sequence", batch), lambda: joined_spans(given))
     else:
-        mask = joined(mask)
+        mask = joined(given)
     return problem._replace(q=joined(problem.q), mask=mask, bias=joined(problem.bias))
 
 
