@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keyspan.torch_internals import assume_constant_result
+
 
 def platform(device: torch.device) -> str:
     """Return the type of `device`, but `"rocm"` for an AMD GPU, which PyTorch calls `"cuda"`."""
@@ -33,10 +35,13 @@ def refuse_capture(device: torch.device) -> None:
         )
 
 
+@assume_constant_result  # the compiler of PyTorch 2.11 cannot trace the question
+def has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
+
+
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which products on `device` keep their type."""
-    if not (
-        torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    ):
+    if not (has_autocast(device.type) and torch.is_autocast_enabled(device.type)):
         return contextlib.nullcontext()
     return torch.autocast(device.type, enabled=False)

@@ -12,6 +12,7 @@ from torch import Tensor
 from keyspan import torch_internals
 from keyspan.backends import devices, upload
 from keyspan.backends.contract import sum_dtype
+from keyspan.backends.devices import has_autocast
 from keyspan.mask.arguments import as_tensor, bool_mask, distinct
 from keyspan.mask.core import Mask, operand_of
 from keyspan.mask.encoding import decode, untraced
@@ -40,7 +41,7 @@ def autocast(x: Tensor) -> Tensor:
     if (
         x.is_floating_point()
         and x.dtype != torch.float64
-        and torch.amp.is_autocast_available(device)
+        and has_autocast(device)
         and torch.is_autocast_enabled(device)
     ):
         return x.to(torch.get_autocast_dtype(device))

@@ -4,10 +4,12 @@ The tensors are on the meta device, at real sizes. They have no values, so any s
 host wait for one would raise.
 """
 
+import inspect
 from collections import Counter
 
 import pytest
 import torch
+from torch.nn.attention.varlen import varlen_attn
 from torch.overrides import TorchFunctionMode
 
 import keyspan as ks
@@ -176,6 +178,9 @@ EXPECTED = {
 @pytest.mark.parametrize("platform", ["cuda", "cuda without flash", "rocm", "mps"])
 def test_the_kernels_and_operators_of_common_calls(platform, name, monkeypatch):
     on_cuda, on_rocm, operators = EXPECTED[name]
+    if "enable_gqa" not in inspect.signature(varlen_attn).parameters:
+        # PyTorch 2.11 needs `k` and `v` repeated for grouped heads, and their gradients summed.
+        operators += (2 if "decoding" in name else 4) * on_cuda.get("varlen", 0)
     calls = sum(on_rocm.values())
     expected = {
         "cuda": on_cuda,
