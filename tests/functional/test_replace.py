@@ -11,7 +11,7 @@ from torch.utils import checkpoint as checkpoints
 from torch.utils.checkpoint import checkpoint
 
 import keyspan as ks
-from keyspan.functional import sdpa
+from keyspan.functional import drop_in
 
 F = nn.functional
 
@@ -19,7 +19,7 @@ F = nn.functional
 @pytest.fixture
 def calls():
     """Counts the calls that reach keyspan."""
-    with mock.patch.object(sdpa, "attention", wraps=sdpa.attention) as spy:
+    with mock.patch.object(drop_in, "attention", wraps=drop_in.attention) as spy:
         yield spy
 
 
