@@ -369,3 +369,14 @@ def register_collate(kind: type, collate: Callable[..., Any]) -> None:
     """Let a `DataLoader` join samples of `kind`. This runs on import, so it never raises."""
     if isinstance(_collate_functions, dict):
         _collate_functions[kind] = collate
+
+
+@assume_constant_result  # so the compiler runs this, and does not follow it
+def show_abs_to_modes() -> None:
+    """Make `torch.compile` hand Python's `abs(tensor)` to a function mode, as eager PyTorch does.
+
+    In 2.13 it goes straight into the graph. `tensor.abs()` means the same, and reaches the mode.
+    """
+    variable = _find("torch._dynamo.variables.tensor:TensorVariable")
+    if "nb_absolute_impl" in vars(variable):
+        variable.nb_absolute_impl = lambda self, tx: self.call_method(tx, "abs", [], {})

@@ -102,6 +102,33 @@ def test_transforms_and_higher_derivatives():
     assert_close(derivatives(attend), derivatives(by_the_oracle), atol=1e-4, rtol=1e-4)
 
 
+def test_the_compiler_follows_abs_and_a_dot_of_dynamic_rows():
+    def score_mod(score, batch, head, q_idx, kv_idx):
+        score += head**2 * abs(score) - abs(q_idx - kv_idx)
+        score = score + torch.dot(rows[head], rows[0])
+        return score.masked_fill(~(q_idx >= kv_idx), 1.0) * (kv_idx != 2)
+
+    def run(x):
+        return ks.attention(x, x, x, score_mod=score_mod)
+
+    x, rows = torch.randn(1, 2, 5, 8), torch.randn(2, 3)
+    assert_close(torch.compile(run, backend="eager", fullgraph=True, dynamic=True)(x), run(x))
+
+
+def test_a_strict_export_follows_operators_and_dynamic_sizes():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            def score_mod(score, batch, head, q_idx, kv_idx):
+                return score + (x.shape[2] - kv_idx) * q_idx / x.shape[2]
+
+            return ks.attention(x, x, x, score_mod=score_mod)
+
+    example, shapes = (torch.randn(1, 2, 5, 8),), [{2: torch.export.Dim("length")}]
+    program = torch.export.export(Model(), example, dynamic_shapes=shapes, strict=True)
+    x = torch.randn(1, 2, 9, 8)
+    assert_close(program.module()(x), Model()(x))
+
+
 def test_an_exported_program_takes_other_lengths():
     class Model(torch.nn.Module):
         def __init__(self):

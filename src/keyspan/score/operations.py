@@ -1,5 +1,6 @@
 """The operations that a score function may use, under all their names in PyTorch."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +68,8 @@ def _dot(trace: Trace, input: Any, tensor: Any) -> StandIn:
         given = [line for line in part.indices if line is not None]
         axis = part.indices.index(None)
         lines.append(trace.record("vector", part.dtype, *trace.place(part.tensor), axis, *given))
-    return trace.record("dot", input.dtype, lines[0].line, lines[1].line, int(shapes[0][0]))
+    length = operator.index(shapes[0][0])  # under the compiler, `int` would leave it dynamic
+    return trace.record("dot", input.dtype, lines[0].line, lines[1].line, length)
 
 
 def _where(trace: Trace, condition: Any, input: Any, other: Any) -> StandIn:

@@ -16,6 +16,7 @@ from keyspan.score.form import ScoreMod
 from keyspan.score.operations import OPERATIONS
 from keyspan.score.steps import POSITIONS
 from keyspan.score.values import StandIn, Trace, common_type, find_trace
+from keyspan.torch_internals import show_abs_to_modes
 
 ScoreFunction: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -53,6 +54,7 @@ class _Placeholders(TorchFunctionMode):
 
 
 def _call_on_placeholders(function: ScoreFunction, inputs: list[StandIn]) -> Any:
+    show_abs_to_modes()  # or `abs` would read the empty tensor
     mode = _Placeholders()
     placeholders = [mode.placeholder(value) for value in inputs]
     with mode:

@@ -3,6 +3,7 @@
 Types are promoted here, as PyTorch promotes tensors without axes.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -58,8 +59,10 @@ class StandIn:
     ) -> "StandIn":
         kwargs = kwargs or {}
         # Another library's operator may have the name of one of PyTorch's, and another meaning.
-        is_foreign = getattr(function, "__module__", None) not in _TORCH_MODULES
-        name = str(function) if is_foreign else function.__name__
+        module = getattr(function, "__module__", None)
+        name = function.__name__ if module in _TORCH_MODULES else str(function)
+        if module == operator.add.__module__:  # a strict export hands over Python's operators
+            name = f"__{function.__name__.rstrip('_')}__"
         trace = find_trace([*args, *kwargs.values()])
         return trace.call("torch.where" if function is torch.where else name, args, kwargs)
 
@@ -209,7 +212,8 @@ class Trace:
             return self.record("float", dtype, len(self.floats) - 1)
         if not isinstance(x, torch.SymInt):
             x = int(x)
-            if not -(2**63) <= x < 2**63:
+            # To the compiler a dynamic size is an int too, which the comparison would constrain.
+            if not (torch.compiler.is_dynamo_compiling() or -(2**63) <= x < 2**63):
                 raise ValueError(f"score_mod uses {x}, which is past 64 bits. Write it as a float.")
         self.ints.append(x)
         return self.record("int", dtype, len(self.ints) - 1)
