@@ -65,15 +65,26 @@ _remove_batch_dim = _find("torch:_remove_batch_dim")
 _allocate_size = _find("torch._library.fake_impl:allocate_size")
 
 # Nested containers of tensors, and modes that see every operator.
-tree_flatten = _find("torch.utils._pytree:tree_flatten")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
 tree_map = _find("torch.utils._pytree:tree_map")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
-tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
 GetAttrKey = _find("torch.utils._pytree:GetAttrKey")
 TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 _register_pytree_node = _find("torch.utils._pytree:register_pytree_node")
 _collate_functions = _find("torch.utils.data._utils.collate:default_collate_fn_map")
+
+GROUPED_MM = "aten::_grouped_mm"  # the product of a mixture of experts, as a dispatch mode sees it
+
+# The `__module__` of PyTorch's own functions and methods on tensors.
+FUNCTION_MODULES = (
+    None,
+    "torch",
+    "torch._tensor",
+    "torch._C",
+    "torch.functional",
+    "torch._C._nn",
+    "torch.nn.functional",
+)
 
 # The attributes that every module has and no forward pass changes, such as its hooks and children.
 MODULE_STRUCTURE = set(vars(torch.nn.Module())) - {"_buffers", "_non_persistent_buffers_set"}

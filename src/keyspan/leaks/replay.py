@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from keyspan.leaks.sandbox import is_plain, restored_torch_generators, tensors_in
-from keyspan.torch_internals import TorchDispatchMode, tree_map, written_arguments
+from keyspan.torch_internals import GROUPED_MM, TorchDispatchMode, tree_map, written_arguments
 
 _16_BIT = (torch.bfloat16, torch.float16)
 _BELOW_FLOAT64 = (*_16_BIT, torch.float32)
@@ -101,7 +101,7 @@ class Float64Replay(TorchDispatchMode):
                 return torch.float64
             return value
 
-        if func.name() == "aten::_grouped_mm":
+        if func.name() == GROUPED_MM:
             func = _grouped_mm
         with contextlib.suppress(RuntimeError, TypeError):
             args, kwargs = tree_map(widen, (args, kwargs))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from keyspan.score.evaluation import widest_float
 from keyspan.score.steps import COMPARISONS
+from keyspan.torch_internals import FUNCTION_MODULES
 
 _TYPES = {
     getattr(torch, name): name
@@ -20,15 +21,6 @@ _TYPES = {
 }
 _OF_FLOATS = ("div", "exp", "exp2", "log", "sin", "cos", "tanh", "sigmoid", "sqrt")
 _NOT_OF_BOOLS = ("sub", "neg", "abs", "pow", "floor_divide", "trunc_divide", "remainder")
-_TORCH_MODULES = (
-    None,
-    "torch",
-    "torch._tensor",
-    "torch._C",
-    "torch.functional",
-    "torch._C._nn",
-    "torch.nn.functional",
-)
 _BINARY_OPERATORS = "add sub mul truediv floordiv mod pow and or xor matmul lshift rshift"
 _OTHER_OPERATORS = "neg pos abs invert round lt le gt ge eq ne getitem"
 
@@ -60,7 +52,7 @@ class StandIn:
         kwargs = kwargs or {}
         # Another library's operator may have the name of one of PyTorch's, and another meaning.
         module = getattr(function, "__module__", None)
-        name = function.__name__ if module in _TORCH_MODULES else str(function)
+        name = function.__name__ if module in FUNCTION_MODULES else str(function)
         if module == operator.add.__module__:  # a strict export hands over Python's operators
             name = f"__{function.__name__.rstrip('_')}__"
         trace = find_trace([*args, *kwargs.values()])
