@@ -72,14 +72,14 @@ def compare(label, runners, batches, rounds=2, memory=True):
         for batch in batches:
             runner(batch)
 
-    jobs = {name: functools.partial(run_all, runner) for name, runner in runners.items()}
-    times = race(jobs, rounds, warm_up=False)
+    passes = {name: functools.partial(run_all, runner) for name, runner in runners.items()}
+    times = race(passes, rounds, warm_up=False)
     ratios = {name: times["stock"] / seconds for name, seconds in times.items()}
     real = torch.cat([batch["attention_mask"].flatten() for batch in batches]).float().mean()
     line = f"{label} ({real:.0%} real): stock {times['stock']:.2f} s"
     line += "".join(f", {name} {ratio:.2f}×" for name, ratio in ratios.items() if name != "stock")
     if memory:
-        ours, stock = (peak_megabytes(jobs[name]) for name in ("keyspan", "stock"))
+        ours, stock = (peak_megabytes(passes[name]) for name in ("keyspan", "stock"))
         line += f"; peak memory {ours} MB against {stock} MB"
     print(line, flush=True)
     return ratios
@@ -214,19 +214,19 @@ def generation():
         compare(label, runners, [batch], rounds=3, memory=False)
 
 
-JOBS = [embedding, fine_tuning, shared_prompt, other_batches, nothing_to_skip, generation]
+PARTS = [embedding, fine_tuning, shared_prompt, other_batches, nothing_to_skip, generation]
 
 
 def main(names=()):
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    for job in JOBS:
-        if not names or job.__name__ in names:
-            job()
+    for part in PARTS:
+        if not names or part.__name__ in names:
+            part()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of: {' '.join(x.__name__ for x in JOBS)}")
+    parser.add_argument("names", nargs="*", help=f"any of: {' '.join(x.__name__ for x in PARTS)}")
     main(parser.parse_args().names)

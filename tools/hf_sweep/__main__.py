@@ -85,7 +85,7 @@ def warm_up(cases):
 
 
 def _gist(reason):
-    """A refusal without its details and its mend, so that like ones share a row."""
+    """A refusal without its details and its advice, so that like ones share a row."""
     return re.sub(r"its \w+ has", "a model inside it has", reason.split(" (")[0].split(". ")[0])
 
 
