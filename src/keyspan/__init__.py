@@ -33,7 +33,7 @@ from keyspan.mask.core import Mask
 from keyspan.mask.packing import pack
 from keyspan.score.biases import alibi, relative_bias
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Mask",

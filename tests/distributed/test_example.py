@@ -27,4 +27,4 @@ def test_the_example_learns_under_torchrun_what_one_process_does():
 
 
 def test_the_manual_shows_the_table_that_the_benchmark_computes():
-    assert table() in (ROOT / "docs" / "distributed.md").read_text("utf-8")
+    assert table() in (ROOT / "docs" / "benchmarks.md").read_text("utf-8")

@@ -37,8 +37,11 @@ def load_model(name: str) -> Any:
         raise UserError(f"Cannot load {name!r}: there is no such folder.")
     try:
         # A config may name a kernel on the Hub as its implementation: `None` is the default one.
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config._attn_implementation = None
         model, loading = transformers.AutoModel.from_pretrained(
             name,
+            config=config,
             trust_remote_code=False,
             use_kernels=False,
             attn_implementation=None,

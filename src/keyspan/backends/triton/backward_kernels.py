@@ -333,7 +333,7 @@ def _sum_over_tiles(
         )
         d_v = add_weighted(d_v, gradients.probs, loaded.d_out, gradients.visible, CONFIG.nan_safe)
         d_k = add_weighted(d_k, gradients.d_qk, loaded.q, gradients.visible, CONFIG.nan_safe)
-        if operands.bias is not None:
+        if operands.has_bias is not None:
             d_bias += tl.sum(gradients.d_bias, 1)
     return KeyGradients(d_k=d_k, d_v=d_v, d_bias=d_bias)
 

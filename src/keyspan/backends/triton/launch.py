@@ -168,6 +168,7 @@ def _operands(problem: Problem) -> Operands:
         k=strided(problem.k),
         v=strided(problem.v),
         bias=None if problem.bias is None else strided(problem.bias),
+        has_bias=None if problem.bias is None else 1,
         sinks=problem.sinks,
         seed=problem.seed,
         heads=heads,

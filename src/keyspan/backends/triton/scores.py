@@ -32,6 +32,7 @@ class Operands(NamedTuple):
     k: Strided
     v: Strided
     bias: Strided | None
+    has_bias: tl.tensor | None  # Triton 3.6 cannot compare a `Strided` with `None`
     sinks: tl.tensor | None
     seed: tl.tensor | None
     heads: tl.tensor
@@ -75,7 +76,7 @@ def block_scores(
         scores = squashed * operands.softcap
         cap_derivative = 1 - squashed * squashed
 
-    if operands.bias is not None:
+    if operands.has_bias is not None:
         bias = tl.load(cell_pointers(operands.bias, block), mask=block.in_bounds, other=0.0)
         bias = bias.to(tl.float32)
         scores += bias
@@ -92,7 +93,7 @@ def block_scores(
             tl.store(numbers, 1, mask=tl.max((faulty & visible).to(tl.int32)) == 1)
         visible &= scores != -INF
 
-    if MASKED or operands.bias is not None or operands.score_mod is not None:
+    if MASKED or operands.has_bias is not None or operands.score_mod is not None:
         scores = tl.where(visible, scores, -INF)
     return BlockScores(
         scores=scores,
