@@ -7,6 +7,7 @@ import argparse
 import copy
 import functools
 import tempfile
+import tracemalloc
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -49,12 +50,15 @@ def tokenize(name, texts, size, *pairs, longest=256):
 
 
 def peak_megabytes(run):
-    """The most memory that PyTorch's CPU allocator holds during `run()`, beyond what it held."""
+    """The peak of PyTorch's allocations during `run()`, plus that of NumPy's and Python's."""
+    tracemalloc.start()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         run()
+    _, outside_torch = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
     events = [x for x in recorded.profiler.kineto_results.events() if x.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor([0, *changes]).cumsum(0).max()) // 10**6
+    return (int(torch.tensor([0, *changes]).cumsum(0).max()) + outside_torch) // 10**6
 
 
 def compare(label, runners, batches, rounds=2, memory=True):

@@ -17,7 +17,7 @@ from keyspan.functional.choice import current_backend
 from keyspan.hf.masks import LayerMask
 from keyspan.hf.state import CannotPackError
 from keyspan.mask.packing import Packing
-from keyspan.torch_internals import assume_constant_result
+from keyspan.torch_internals import assume_constant_result, is_forward_ad_active, is_traced
 
 _TINY = 2**20  # multiply-adds for the scores
 
@@ -86,7 +86,7 @@ def attention_function(
         if isinstance(attention_mask, LayerMask) and attention_mask.in_batch is not None:
             return _attend_in_batch(*attention_mask.in_batch, query, key, value, dropout, options)
         out, weights = _attend_densely(query, key, value, mask, dropout, options)
-    elif mask is None and softcap is None and s_aux is None and _is_tiny_step(query, key, bias):
+    elif mask is None and softcap is None and s_aux is None and _is_tiny(query, key, value, bias):
         out = scaled_dot_product_attention(
             query, key, value, bias, dropout, scale=scaling, enable_gqa=True
         )
@@ -165,15 +165,13 @@ def _strings(constants: tuple[Any, ...]) -> Iterator[str]:
             yield from _strings(constant)
 
 
-def _is_tiny_step(query: Tensor, key: Tensor, bias: Tensor | None) -> bool:
-    """With one query and few keys, a call's fixed cost is all of it, and PyTorch's is in C++."""
-    small = query.shape[2] == 1 and query.numel() * key.shape[2] < _TINY
-    return (
-        small
-        and query.is_cpu
-        and current_backend() is None
-        and (bias is None or bias.dtype == query.dtype)
-    )
+def _is_tiny(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool:
+    """Return whether this is inference so small that PyTorch's lower fixed cost decides."""
+    if not query.is_cpu or is_traced() or is_forward_ad_active() or current_backend() is not None:
+        return False
+    if any(x is not None and x.requires_grad for x in (query, key, value, bias)):
+        return False
+    return query.numel() * key.shape[2] < _TINY and (bias is None or bias.dtype == query.dtype)
 
 
 def _implied(module: nn.Module, is_causal: bool | None, query: Tensor, key: Tensor) -> Mask | None:

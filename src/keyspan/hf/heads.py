@@ -8,15 +8,16 @@ transformers' own heads keep each slot in its place. A *custom* head, one with o
 may not, so its linear layers are spared only where they get the hidden states themselves.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from keyspan.backends.cpu.host import request_huge_pages
 from keyspan.hf.arguments import tokens_in
 from keyspan.hf.documents import NO_LABEL
 from keyspan.hf.state import Call, Projection, findings_of, outside_graph, running, state_of
@@ -178,16 +179,18 @@ def _scatter_output(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> 
 
 
 class _SpreadWide(torch.autograd.Function):
-    """`spread` for a vocabulary's logits on the CPU, which writes each of them once.
+    """`spread` for a vocabulary's logits on the CPU, which never writes to their padding.
 
-    They can take gigabytes, whose page faults would cost a fifth of the packed pass.
+    They can take gigabytes, whose page faults would cost a fifth of the packed pass. NumPy's zeros
+    lie on huge pages, and cost nothing until they are touched.
     """
 
     @staticmethod
     def forward(ctx: Any, packed: Tensor, slot_rows: Tensor) -> Tensor:
         ctx.slot_rows, ctx.shape = slot_rows, packed.shape
-        scattered = packed.new_empty(*slot_rows.shape, packed.shape[-1])
-        request_huge_pages(scattered)
+        shape = (*slot_rows.shape, packed.shape[-1])
+        zeros = torch.from_numpy(np.zeros(math.prod(shape) * packed.itemsize, np.uint8))
+        scattered = packed.new_empty(0).set_(zeros.untyped_storage(), 0, shape)
         rows = slot_rows.flatten()
         is_padding = rows < 0
         # A run is a stretch of padding, or of slots whose packed rows follow each other.
@@ -196,9 +199,7 @@ class _SpreadWide(torch.autograd.Function):
         first_rows = rows[run_lengths.cumsum(0) - run_lengths].tolist()
         runs = scattered.flatten(0, 1).split(run_lengths.tolist())
         for run, first in zip(runs, first_rows, strict=True):
-            if first < 0:
-                run.zero_()
-            else:
+            if first >= 0:
                 run.copy_(packed[0, first : first + len(run)])
         return scattered
 

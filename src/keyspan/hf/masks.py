@@ -13,7 +13,7 @@ from transformers.masking_utils import causal_mask_function
 
 import keyspan as ks
 from keyspan import Mask
-from keyspan.hf.predicates import Cells, Predicate, is_open_step, to_mask
+from keyspan.hf.predicates import Cells, Predicate, hides_nothing, to_mask
 from keyspan.hf.state import (
     ENABLED_NAME,
     Call,
@@ -140,8 +140,8 @@ def layer_mask(
     """Build the mask in which `predicate` holds, without the keys that `keep` marks as padding."""
     if call is not None and call.build_mask is not None:
         mask = call.build_mask(predicate, cells, keep)
-    elif not is_traced() and is_open_step(predicate, cells):
-        mask = _step_mask(cells, keep)
+    elif not is_traced() and hides_nothing(predicate, cells):
+        mask = _padding_only(cells, keep)
     else:
         mask = to_mask(predicate, cells, keep)
     result = LayerMask(mask, (cells.batch, 1, cells.q_len, cells.kv_len), dtype, cells.device)
@@ -162,17 +162,17 @@ def layer_mask(
     return result
 
 
-def _step_mask(cells: Cells, keep: Tensor | None) -> Mask | None:
-    """Return the mask of one query that sees all but padding, or `None` if there is no padding."""
+def _padding_only(cells: Cells, keep: Tensor | None) -> Mask | None:
+    """Return the mask that hides padding and nothing else, or `None` if there is no padding."""
     if keep is None:
         return None
     keys = cells.keys(keep).bool().numpy(force=True)
-    return None if keys.all() else _padding_mask(keys.tobytes(), len(keys))
+    return None if keys.all() else _padding_mask(keys.tobytes(), len(keys), cells.q_len)
 
 
 @functools.lru_cache(maxsize=1)  # cross-attention asks for the same at each step, and its plan
-def _padding_mask(keep: bytes, batch: int) -> Mask:
-    return ks.padding(np.frombuffer(keep, bool).reshape(batch, -1), 1)
+def _padding_mask(keep: bytes, batch: int, q_len: int) -> Mask:
+    return ks.padding(np.frombuffer(keep, bool).reshape(batch, -1), q_len)
 
 
 def _check_empty_rows(mask: Mask, padding_read: tuple[str, ...]) -> Mask:

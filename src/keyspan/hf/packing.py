@@ -55,14 +55,11 @@ def default_positions(style: str, first: int, real: Tensor, ids: Tensor | None) 
 def pack_call(call: Call, may_merge: bool) -> "PackedCall | None":
     """Return the trunk's call on one row, or `None` if the call must run as it is."""
     trunk, tokens = state_of(call.model).trunk, tokens_in(call.arguments)
-    if trunk is None or tokens is None or not _can_pack(call, trunk, tokens):
-        return None
-    real = _real_slots(call, tokens)
-    if real is None:
+    if trunk is None or tokens is None or (real := _real_slots(call, tokens)) is None:
         return None
     has_padding = not real.all()
     may_merge = may_merge and len(real) > 1 and merging.rows_may_merge(call, trunk)
-    if not has_padding and not may_merge:
+    if not (has_padding or may_merge) or not _can_pack(call, trunk, tokens):
         return None
 
     per_slot = {name: call.on_host[name] for name in _per_slot_names(call)}

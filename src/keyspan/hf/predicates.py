@@ -72,13 +72,11 @@ def to_mask(predicate: Predicate, cells: Cells, keep: Tensor | None = None) -> M
     return mask & ks.padding(keys, cells.q_len) if is_recorded() or not keys.all() else mask
 
 
-def is_open_step(predicate: Predicate, cells: Cells) -> bool:
-    """Return whether this is one query from which nothing is hidden, as in most decoding."""
-    last = cells.q_offset >= cells.kv_offset + cells.kv_len - 1
-    return cells.q_len == 1 and (
-        predicate is library.bidirectional_mask_function
-        or (predicate is library.causal_mask_function and last)
-    )
+def hides_nothing(predicate: Predicate, cells: Cells) -> bool:
+    """Return whether `predicate` shows every key, as in an encoder and in most decoding steps."""
+    if predicate is library.causal_mask_function:
+        return cells.q_offset >= cells.kv_offset + cells.kv_len - 1
+    return predicate is library.bidirectional_mask_function
 
 
 def depends_on_slots_alone(predicate: Predicate) -> bool:
