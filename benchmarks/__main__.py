@@ -11,6 +11,7 @@ from benchmarks.race import processor
 NAMES = [
     "whole_models",
     "grid",
+    "runtimes",
     "singles",
     "features",
     "score_mod",

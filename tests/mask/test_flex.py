@@ -14,7 +14,7 @@ from tests.masks import assert_is, composed
 
 @pytest.mark.parametrize("cells_at_once", [1, 30, 150, 400, 2**20])
 def test_from_mask_mod(cells_at_once, monkeypatch):
-    monkeypatch.setattr(flex, "_CELLS", cells_at_once)
+    monkeypatch.setattr(flex, "_CELLS_AT_ONCE", cells_at_once)
     cells = torch.rand(3, 3, 5, 12, generator=torch.Generator().manual_seed(0)) < 0.5
     assert_is(Mask.from_mask_mod(lambda b, h, i, j: cells[b, h, i, j], 3, 3, 5, 12), cells)
 
