@@ -190,7 +190,7 @@ class _SpreadWide(torch.autograd.Function):
         ctx.slot_rows, ctx.shape = slot_rows, packed.shape
         shape = (*slot_rows.shape, packed.shape[-1])
         zeros = torch.from_numpy(np.zeros(math.prod(shape) * packed.itemsize, np.uint8))
-        scattered = packed.new_empty(0).set_(zeros.view(packed.dtype).view(shape))
+        scattered = packed.new_empty(0).set_(zeros.untyped_storage()).resize_(shape)
         rows = slot_rows.flatten()
         is_padding = rows < 0
         # A run is a stretch of padding, or of slots whose packed rows follow each other.
