@@ -42,6 +42,7 @@ RECENT = [
     ("causal", "falcon", {"alibi": True}, NO_PACK),  # its bias counts along the row
     ("causal", "deepseek_v32", {}, UNPACKED),
     ("causal", "kolibri1_1", {}, UNPADDED),
+    ("seq2seq", "qwen2_audio", {}, MATCHES),  # returns its mask and labels, after its cache
 ]
 CASES += [pytest.param(*case, marks=skip_before("5.27", "absent or refused")) for case in RECENT]
 

@@ -206,7 +206,8 @@ class _PackingTrial:
             return {}
         trunk_output = seen[-1][1]
         values = output.values() if isinstance(output, ModelOutput) else tree_leaves(output)
-        results: Arguments = {str(i): x for i, x in enumerate(values) if isinstance(x, Tensor)}
+        tensors = [x for x in values if isinstance(x, Tensor)]  # a cache may come and go among them
+        results: Arguments = {str(place): x for place, x in enumerate(tensors)}
         results |= {"hidden": trunk_output.last_hidden_state, "cache": cache_in(trunk_output)}
         if (pooled := trunk_output.get("pooler_output")) is not None:
             results["pooled"] = pooled
