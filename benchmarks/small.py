@@ -22,7 +22,8 @@ def cells(lengths, n):
 
 def call(shape, backward, function=ks.attention, build=spans):
     batch, _, n, _ = shape
-    lengths = torch.randint(1, n + 1, (batch,))
+    # With one key, the gradient of `q` is zero, and only rounding would be compared.
+    lengths = torch.randint(2, n + 1, (batch,), generator=torch.Generator().manual_seed(0))
     mask, dense = build(lengths, n), cells(lengths, n)
     contenders = {"keyspan": lambda *x: function(*x, mask), "sdpa": lambda *x: sdpa(*x, dense)}
     inputs = [torch.randn(shape) for _ in range(3)]
