@@ -36,6 +36,7 @@ def whole_models(page):
     ax.set_yticks(ticks, [row[0] for row in rows])
     ax.invert_yaxis()
     ax.set_xlabel("speed over the stock model")
+    ax.margins(x=0.08)
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(loc="lower right", frameon=False)
     return figure
