@@ -68,7 +68,7 @@ def changes_of_cells(flat: Array, row_stride: int, rows: int, changes: Array, li
         cells = flat[r * row_stride :]
         bits = 1 << r if row_stride else bit_range(0, rows)
         for key in range(kv_len):
-            line[key] |= bits if cells[key] else 0
+            line[key] |= bits * min(cells[key], 1)  # a branch would be mispredicted
     count = 0
     bitmask = 0
     for key in range(kv_len + 1):
