@@ -175,7 +175,7 @@ def _generate(model: PreTrainedModel, generate: Any, /, *args: Any, **kwargs: An
     prompt = args[0] if args else kwargs.get("inputs")
     arguments = kwargs if prompt is None else kwargs | {model.main_input_name: prompt}
     call = Call(model, arguments, None, is_generate=True, generating=True)
-    call.on_host = to_host(_markers(arguments))
+    call.on_host = to_host(_marker_tensors(arguments))
     documents.check_prompt(call)
     interrupted = running.call
     try:
@@ -262,7 +262,7 @@ def _read_markers(call: Call) -> Call:
     return call
 
 
-def _markers(arguments: Arguments) -> dict[str, Tensor]:
+def _marker_tensors(arguments: Arguments) -> dict[str, Tensor]:
     """Return the arguments that could mark documents. A 4-D mask marks none, and is large."""
     given = {name: arguments[name] for name in _MARKER_NAMES & arguments.keys()}
     return {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim < 4}
@@ -276,7 +276,7 @@ def _batch_tensors(arguments: Arguments) -> dict[str, Tensor]:
 
 def _host_copies(call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Copy the markers and `tensors` to the host, unless the outer call already has."""
-    tensors = tensors | _markers(call.arguments)
+    tensors = tensors | _marker_tensors(call.arguments)
     known = {}
     if (outer := call.outer) is not None:
         known = {id(outer.arguments[name]): x for name, x in outer.on_host.items()}
@@ -297,7 +297,7 @@ def _hide_gaps(call: Call) -> None:
     if not unmasked or tokens is None or not takes(call.model, "attention_mask"):
         return
     # The shape of the mask is known for a model that was tried on token ids.
-    if findings_of(call.model).tolerance or arguments.get("position_ids") is not None:
+    if findings_of(call.model).was_tried or arguments.get("position_ids") is not None:
         shape = tokens.shape[:-1] if tokens.is_floating_point() else tokens.shape
         ones = torch.ones(shape, dtype=torch.int64, device=tokens.device)
         call.arguments = arguments | {"attention_mask": ones}

@@ -33,6 +33,11 @@ class Findings(NamedTuple):
     pools: bool = False  # whether its head gives a result for each whole row
     tolerance: float = 0.0  # the relative error that its rounding explains
 
+    @property
+    def was_tried(self) -> bool:
+        """Whether the model ran on token ids. Only such a trial sets a tolerance."""
+        return self.tolerance > 0
+
 
 class Trunk(NamedTuple):
     """How to pack the part of a model that turns tokens into hidden states."""
